@@ -1,0 +1,48 @@
+"""The errors that users catch."""
+
+from typing import Literal
+
+ErrorCode = Literal[
+    "invalid_request",
+    "empty_prompt",
+    "prompt_too_long",
+    "invalid_token_id",
+    "no_chat_template",
+    "chat_template_error",
+    "non_finite_logits",
+    "model_changed",
+    "worker_lost",
+    "internal_error",
+]
+
+
+class GenqError(Exception):
+    """The base of every error below. Its message is written to be shown to a user as it is."""
+
+
+class JobFailed(GenqError):
+    """The job ended without a result. `code` is one of `ErrorCode`."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class JobNotFound(GenqError):
+    """No job has this id: it was never submitted, was deleted, or has expired."""
+
+
+class JobConflict(GenqError):
+    """The id belongs to a job with another request, or the job is in the wrong state for the call."""
+
+
+class RedisUnavailable(GenqError):
+    """Redis could not be reached, or refused the call."""
+
+
+class ModelError(GenqError):
+    """The model could not be found or loaded, or genq would run it wrongly."""

@@ -1,0 +1,52 @@
+"""What a producer asks for."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from genq_protocol.sampling import Sampling
+from genq_protocol.schema import Input, Text, TokenId
+
+Priority = Literal["high", "normal", "low"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+
+DEFAULT_RESULT_TTL = 24 * 60 * 60
+_TEN_YEARS = 10 * 365 * 24 * 60 * 60
+
+Seconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
+Name = Annotated[Text, Field(min_length=1, max_length=256)]
+JobId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=128)]
+# Choosing the branch first gives one error for a bad prompt, not one for each form it might have had.
+Prompt = Annotated[
+    Annotated[Text, Field(min_length=1), Tag("text")]
+    | Annotated[list[TokenId], Field(min_length=1), Tag("ids")],
+    Discriminator(lambda prompt: "text" if isinstance(prompt, str | bytes) else "ids"),
+]
+
+
+class Message(Input):
+    role: Name
+    content: Text
+    name: Name | None = None
+
+
+class Request(Input):
+    """One generation job. Give `prompt` (text or token ids) or `messages`."""
+
+    prompt: Prompt | None = None
+    messages: list[Message] | None = Field(default=None, min_length=1)
+    sampling: Sampling = Sampling()
+    model: Name | None = None
+    priority: Priority = "normal"
+    job_id: JobId | None = None
+    group: Name | None = None
+    timeout: Seconds | None = None
+    queue_timeout: Seconds | None = None
+    result_ttl: Seconds = DEFAULT_RESULT_TTL
+    cache_scope: Name | None = None
+
+    @model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("give either prompt or messages, and not both")
+        return self
