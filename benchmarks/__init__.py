@@ -1,0 +1,1 @@
+"""Times genq against its peers. Run `python -m benchmarks --help` from the repository root."""

@@ -1,0 +1,86 @@
+"""Opens the chosen targets, times them and prints the report.
+
+Each target is imported only when chosen, so timing a remote fleet or a peer needs no torch.
+"""
+
+import asyncio
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+
+from benchmarks import machine, report
+from benchmarks.errors import BenchmarkError
+from benchmarks.options import parse
+from benchmarks.runner import run_rounds
+from benchmarks.targets.base import Target
+from benchmarks.targets.peer import PeerTarget
+from benchmarks.workloads import WORKLOADS
+from genq_protocol import GenqError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = parse(arguments)
+    names = [name for name in WORKLOADS if name in options.workloads]
+    cancels = "cancel" in options.workloads
+    run = f"{options.model}, {options.dtype} on {options.device}, seed {options.seed}"
+    if options.redis_url:
+        run += "\ngenq ran on an existing fleet, with that fleet's hardware, dtype and device."
+    try:
+        with ExitStack() as stack:
+            if not options.redis_url and (cancels or "genq" in options.targets):
+                from benchmarks.fleet import local_fleet
+
+                fleet = local_fleet(options.model, options.dtype, options.device)
+                options.redis_url = stack.enter_context(fleet)
+            speeds = _time_workloads(options, names, list(_open_targets(options, stack))) if names else []
+            print(f"{machine.describe(options.device)}\n{run}", *speeds, sep="\n\n", flush=True)
+            if cancels:
+                print(f"\n{_time_cancels(options)}")
+    except (BenchmarkError, GenqError, TimeoutError) as error:
+        sys.exit(f"error: {error}")
+
+
+def _open_targets(options: Namespace, stack: ExitStack) -> Iterator[Target]:
+    """The first one is the subject of the ratios."""
+    if "genq" in options.targets:
+        from benchmarks.targets.client import ClientTarget
+
+        yield ClientTarget(options.redis_url, options.model)
+    if "engine" in options.targets:
+        from benchmarks.targets.engine import EngineTarget
+
+        yield EngineTarget(options.model, options.dtype, options.device)
+    for name, url in options.peers:
+        yield stack.enter_context(closing(PeerTarget(name, url, options.model)))
+    if "transformers" in options.targets:
+        from benchmarks.targets.generate import GenerateTarget
+
+        dtype, job_limit = options.transformers_dtype, options.transformers_jobs
+        yield GenerateTarget(options.model, dtype, options.device, job_limit)
+
+
+def _time_workloads(options: Namespace, names: list[str], targets: list[Target]) -> list[str]:
+    """Returns the report's paragraphs."""
+    timings = run_rounds(targets, names, options.rounds, options.seed)
+    labels = [target.name for target in targets]
+    paragraphs = [report.speed_table(timings, labels)]
+    if len(targets) > 1:
+        paragraphs.append(report.ratio_table(timings, labels, [name for name, _ in options.peers]))
+    notes = [f"Rounds: {options.rounds}. Cells hold the median (and range). Ratios pair up each round."]
+    if "transformers" in options.targets:
+        notes.append(f"transformers ran in {options.transformers_dtype}, one job at a time.")
+        if options.transformers_jobs:
+            notes.append(f"It ran only the first {options.transformers_jobs} of each workload's jobs.")
+    return [*paragraphs, "\n".join(notes)]
+
+
+def _time_cancels(options: Namespace) -> str:
+    from benchmarks.cancel import measure_cancels
+
+    trial = measure_cancels(options.redis_url, options.model, options.seed, options.cancel_tries)
+    return report.cancel_table(asyncio.run(trial))
+
+
+if __name__ == "__main__":
+    main()

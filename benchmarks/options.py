@@ -1,0 +1,73 @@
+"""The command line."""
+
+import argparse
+import secrets
+from collections.abc import Sequence
+
+from benchmarks.workloads import WORKLOADS
+
+TARGETS = ("genq", "engine", "transformers")
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time genq against its peers.")
+    add = parser.add_argument
+    add(
+        "--workloads",
+        nargs="+",
+        choices=[*WORKLOADS, "cancel"],
+        default=list(WORKLOADS),
+        help="default: all but cancel, which times genq alone",
+    )
+    add(
+        "--targets",
+        nargs="*",
+        choices=TARGETS,
+        default=["genq", "engine"],
+        help="genq goes through Redis, engine does not; give none to time only peers (default: genq engine)",
+    )
+    add(
+        "--peer",
+        type=_peer,
+        action="append",
+        default=[],
+        dest="peers",
+        metavar="NAME=URL",
+        help="an OpenAI-compatible server that serves the same model; repeatable",
+    )
+    add("--rounds", type=_positive, default=3, help="default: %(default)s")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    add("--dtype", choices=DTYPES, default="bfloat16", help="default: %(default)s")
+    add("--device", default="cpu", help="default: %(default)s")
+    add("--redis-url", help="time the workers on this Redis (default: start a Redis and one worker)")
+    add("--transformers-dtype", choices=DTYPES, help="default: the same as --dtype")
+    add("--transformers-jobs", type=_positive, metavar="N", help="time it on each workload's first N jobs")
+    add("--cancel-tries", type=_positive, default=5, metavar="N", help="default: %(default)s")
+    add(
+        "--seed",
+        type=int,
+        default=secrets.randbelow(10**6),
+        help="for the prompts (default: a new one, since a running server may have cached the last run's)",
+    )
+    options = parser.parse_args(arguments)
+    options.transformers_dtype = options.transformers_dtype or options.dtype
+    names = [*options.targets, *(name for name, _ in options.peers)]
+    if len(set(names)) < len(names):
+        parser.error("each target and peer needs a name of its own")
+    if not names and set(options.workloads) != {"cancel"}:
+        parser.error("nothing to time: give --targets or --peer")
+    return options
+
+
+def _peer(text: str) -> tuple[str, str]:
+    name, _, url = text.partition("=")
+    if not name or not url.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError("expected NAME=URL, such as vllm=http://127.0.0.1:8000")
+    return name, url
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("expected a whole number above zero")
+    return int(text)

@@ -1,0 +1,35 @@
+"""genq as its users meet it: client, Redis, worker, and every event streamed back."""
+
+import asyncio
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.targets.base import PATIENCE, TokenCounts
+from benchmarks.targets.request import sampling_for
+from benchmarks.workloads import Job, Workload
+from genq import AsyncClient
+
+
+class ClientTarget:
+    name = "genq"
+    job_limit: int | None = None
+
+    def __init__(self, redis_url: str, model: str) -> None:
+        self._redis_url = redis_url
+        self._model = model
+
+    def run(self, workload: Workload) -> list[TokenCounts]:
+        return asyncio.run(self._run(workload))
+
+    async def _run(self, workload: Workload) -> list[TokenCounts]:
+        slots = asyncio.Semaphore(workload.at_once)
+        async with AsyncClient(self._redis_url, model=self._model) as client:
+            return await asyncio.gather(*(self._stream(client, job, slots) for job in workload.jobs))
+
+    async def _stream(self, client: AsyncClient, job: Job, slots: asyncio.Semaphore) -> TokenCounts:
+        async with slots:
+            handle = await client.submit(job.prompt, sampling=sampling_for(job))
+            events = [event async for event in handle.stream(idle_timeout=PATIENCE)]
+        end = events[-1]
+        if end.error:
+            raise BenchmarkError(f"{self.name}: a job failed: {end.error}")
+        return TokenCounts(end.usage.prompt_tokens, end.usage.completion_tokens)

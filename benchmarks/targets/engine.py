@@ -1,0 +1,36 @@
+"""genq's engine in this process. The gap between it and the client is the queue's cost."""
+
+from collections import deque
+from uuid import uuid4
+
+from benchmarks.targets.base import TokenCounts
+from benchmarks.targets.request import sampling_for
+from benchmarks.workloads import Workload
+from genq_engine import Engine, EngineSettings
+from genq_protocol import Request
+
+
+class EngineTarget:
+    name = "engine"
+    job_limit: int | None = None
+
+    def __init__(self, model: str, dtype: str, device: str) -> None:
+        self._engine = Engine.load(EngineSettings(model=model, dtype=dtype, device=device))
+
+    def run(self, workload: Workload) -> list[TokenCounts]:
+        engine = self._engine
+        jobs = {uuid4().hex: job for job in workload.jobs}
+        written = dict.fromkeys(jobs, 0)
+        waiting = deque(jobs.items())
+        running = 0
+        while waiting or engine.busy:
+            while waiting and running < workload.at_once:
+                job_id, job = waiting.popleft()
+                engine.add(engine.prepare(job_id, Request(prompt=job.prompt, sampling=sampling_for(job))))
+                running += 1
+            engine.step()
+            for update in engine.take_updates():
+                written[update.job_id] += len(update.token_ids)
+                if update.ending is not None:
+                    running -= 1
+        return [TokenCounts(len(job.prompt), written[job_id]) for job_id, job in jobs.items()]
