@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import ValidationError
+
 ErrorCode = Literal[
     "invalid_request",
     "empty_prompt",
@@ -12,6 +14,7 @@ ErrorCode = Literal[
     "non_finite_logits",
     "model_changed",
     "worker_lost",
+    "log_lost",
     "internal_error",
 ]
 
@@ -23,7 +26,7 @@ class GenqError(Exception):
 class JobFailed(GenqError):
     """The job ended without a result. `code` is one of `ErrorCode`."""
 
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: ErrorCode | str, message: str) -> None:
         super().__init__(code, message)
         self.code = code
         self.message = message
@@ -46,3 +49,10 @@ class RedisUnavailable(GenqError):
 
 class ModelError(GenqError):
     """The model could not be found or loaded, or genq would run it wrongly."""
+
+
+def describe(error: ValidationError) -> str:
+    """One line that names each wrong field, and quotes no value."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]])) for problem in error.errors()[:5]
+    )

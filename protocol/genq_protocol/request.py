@@ -2,25 +2,35 @@
 
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from genq_protocol.sampling import Sampling
 from genq_protocol.schema import Input, Text, TokenId
 
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+# While urgent work keeps arriving, one start in this many still goes to less urgent work.
+LOW_PRIORITY_TURN = 16
 
 DEFAULT_RESULT_TTL = 24 * 60 * 60
 _TEN_YEARS = 10 * 365 * 24 * 60 * 60
 
+
+def _not_empty(prompt: str | list[int]) -> str | list[int]:
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    return prompt
+
+
 Seconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
 Name = Annotated[Text, Field(min_length=1, max_length=256)]
-JobId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=128)]
+JOB_ID = r"[A-Za-z0-9_-]{1,128}"
+JobId = Annotated[str, Field(pattern=f"^{JOB_ID}$")]
 # Choosing the branch first gives one error for a bad prompt, not one for each form it might have had.
 Prompt = Annotated[
-    Annotated[Text, Field(min_length=1), Tag("text")]
-    | Annotated[list[TokenId], Field(min_length=1), Tag("ids")],
+    Annotated[Text, Tag("text")] | Annotated[list[TokenId], Tag("ids")],
     Discriminator(lambda prompt: "text" if isinstance(prompt, str | bytes) else "ids"),
+    AfterValidator(_not_empty),
 ]
 
 

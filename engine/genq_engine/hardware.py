@@ -1,0 +1,78 @@
+"""Fits the engine to the machine: the device and the size of the KV cache."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from genq_engine.kernels import Kernels
+from genq_engine.kernels.batch import AttentionLayer
+from genq_engine.settings import EngineSettings
+from genq_protocol import ModelError
+
+CGROUP = Path("/sys/fs/cgroup")
+# A container's memory limit and use, under cgroup v2 and v1.
+_MEMORY_FILES = [
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+]
+
+
+class _Defaults(NamedTuple):
+    max_jobs: int
+    chunk_size: int
+    memory_share: float
+
+
+# A host's memory is shared, with other workers among others. A card's is the worker's own.
+_CPU = _Defaults(max_jobs=64, chunk_size=256, memory_share=0.25)
+_ACCELERATOR = _Defaults(max_jobs=256, chunk_size=2048, memory_share=0.8)
+
+
+class Sizes(NamedTuple):
+    max_jobs: int
+    chunk_size: int
+    blocks: int
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ModelError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+    return device
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for limit_file, stat_file, used in _MEMORY_FILES:
+        if (CGROUP / limit_file).exists() and (limit := (CGROUP / limit_file).read_text().strip()) != "max":
+            stats = dict(line.split() for line in (CGROUP / stat_file).read_text().splitlines())
+            free = min(free, int(limit) - int(stats[used]))
+    return free
+
+
+def size_engine(settings: EngineSettings, layers: list[AttentionLayer], kernels: Kernels, max_context: int) -> Sizes:
+    defaults = _ACCELERATOR if kernels.device.type == "cuda" else _CPU
+    max_jobs = settings.max_jobs or defaults.max_jobs
+    chunk_size = 1 << ((settings.chunk_size or defaults.chunk_size) - 1).bit_length()
+
+    block_bytes = sum(part.nbytes for layer in layers for part in kernels.new_cache(layer, 1))
+    free = free_memory(kernels.device)
+    if settings.kv_cache_tokens:
+        blocks = math.ceil(settings.kv_cache_tokens / kernels.block_size)
+    else:
+        most_useful = max(max_jobs, defaults.max_jobs) * math.ceil(max_context / kernels.block_size)
+        blocks = max(1, min(int(free * defaults.memory_share) // block_bytes, most_useful))
+    if blocks * block_bytes > free:
+        raise ModelError(
+            f"A KV cache of {blocks * kernels.block_size} tokens needs {blocks * block_bytes / 2**30:.1f} GiB, "
+            f"and {free / 2**30:.1f} GiB is free."
+        )
+    return Sizes(max_jobs, chunk_size, blocks)

@@ -1,0 +1,69 @@
+"""The data that kernels work on."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class AttentionLayer(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int = 0  # Tokens a query sees, itself included. 0 is all of them.
+    softcap: float = 0.0
+    sinks: Tensor | None = None  # [heads], float32: a logit that joins each softmax and has no value.
+
+
+class LayerCache(NamedTuple):
+    """One layer's keys and values, laid out as the kernels that made it prefer."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Norm(NamedTuple):
+    weight: Tensor  # float32
+    epsilon: float
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, of which the last `logits` need logits."""
+
+    token_ids: list[int]
+    start: int
+    blocks: list[int]
+    logits: int
+
+
+class Batch(NamedTuple):
+    """Spans packed end to end with no padding. Every tensor is int64."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: block * block_size + offset, where the token's key and value go.
+    token_spans: Tensor  # [tokens]: which span each token is in.
+    span_starts: Tensor  # [spans + 1]: each span's first row, then the number of tokens.
+    block_tables: Tensor  # [spans, most blocks]
+    logit_rows: Tensor  # [rows of logits]
+
+    @classmethod
+    def pack(cls, spans: list[Span], block_size: int, device: torch.device) -> Self:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        logit_rows: list[int] = []
+        starts = [0]
+        tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), dtype=np.int64)
+        for index, span in enumerate(spans):
+            token_ids += span.token_ids
+            positions += range(span.start, span.start + len(span.token_ids))
+            logit_rows += range(len(token_ids) - span.logits, len(token_ids))
+            starts.append(len(token_ids))
+            tables[index, : len(span.blocks)] = span.blocks
+        columns, offsets = np.divmod(positions, block_size)
+        token_spans = np.repeat(np.arange(len(spans)), np.diff(starts))
+        slots = tables[token_spans, columns] * block_size + offsets
+        fields = (token_ids, positions, slots, token_spans, starts, tables, logit_rows)
+        return cls(*(torch.from_numpy(np.asarray(field, dtype=np.int64)).to(device) for field in fields))

@@ -1,0 +1,59 @@
+"""The CPU's kernels: numba throughout, and oneDNN for matrix products where it has bfloat16 instructions."""
+
+import numba
+import torch
+from torch import Tensor
+
+from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
+from genq_engine.kernels.cpu import attention, elementwise, onednn, top_k
+from genq_engine.kernels.cpu import cache as paged
+from genq_engine.kernels.cpu.linear import PackedLinear
+from genq_engine.kernels.cpu.simd import LANES
+from genq_engine.kernels.reference import Kernels, Linear
+
+
+class CpuKernels(Kernels):
+    """The kernels take addresses, so tensors are made contiguous here."""
+
+    block_size = LANES
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self._use_onednn = dtype == torch.bfloat16 and onednn.has_bfloat16_instructions()
+        self.activation_dtype = dtype if self._use_onednn else torch.float32
+
+    def use_threads(self, threads: int) -> None:
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        super().use_threads(threads)
+
+    def new_cache(self, layer: AttentionLayer, blocks: int) -> LayerCache:
+        return paged.new_cache(layer, blocks, self.dtype)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return onednn.OneDnnLinear(weight, bias) if self._use_onednn else PackedLinear(weight, bias)
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        return elementwise.add_norm(x.contiguous(), residual, norm)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        return elementwise.gate(gate_up.contiguous())
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        qk_norms: tuple[Norm, Norm] | None,
+        layer: AttentionLayer,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> Tensor:
+        return paged.rotate_and_store(qkv.contiguous(), layer.heads, rope, qk_norms, cache, batch)
+
+    def store(self, key: Tensor, value: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> None:
+        paged.rotate_and_store(torch.cat([key, value], dim=1).contiguous(), 0, None, None, cache, batch)
+
+    def attend(self, query: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> Tensor:
+        return attention.attend(query.contiguous(), layer, cache, batch)
+
+    def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return top_k.top_k(logits.contiguous(), k) if k <= top_k.LONGEST else super().top_k(logits, k)

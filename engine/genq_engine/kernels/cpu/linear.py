@@ -1,0 +1,92 @@
+"""Linear layers with bfloat16 or float32 weights and float32 arithmetic."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from genq_engine.kernels.cpu.compiler import kernel
+from genq_engine.kernels.cpu.simd import LANES, Pointer, load, pointer
+from genq_engine.kernels.cpu.tensors import FLOAT32, LIKE, Like, large_empty
+from genq_engine.kernels.cpu.tiles import TILE_ROWS, for_each_height, multiply, store_tile, tile_of
+
+_BAND_ROWS = 16 * TILE_ROWS  # Few enough to stay in cache while the panels stream past.
+_PREFETCH_AHEAD = 1024
+
+
+class PackedLinear:
+    """Keeps the weight as panels of LANES outputs, in the order that the inner loop reads them."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._outputs, self._inputs = weight.shape
+        padding = -self._outputs % LANES
+        self._width = self._outputs + padding
+        padded = functional.pad(weight, (0, 0, 0, padding)) if padding else weight
+        halves = 2 if weight.dtype == torch.bfloat16 else 1  # See `simd.place`.
+        panels = padded.unflatten(0, (-1, halves, LANES // halves)).permute(0, 3, 2, 1)
+        self._panels = large_empty(panels.shape, weight.dtype).copy_(panels)
+        self._bias = torch.zeros(self._width)
+        if bias is not None:
+            self._bias[: self._outputs] = bias
+        self._constants = (self._panels.data_ptr(), self._bias.data_ptr(), LIKE[weight.dtype])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        *leading, inputs = x.shape
+        if inputs != self._inputs:
+            raise ValueError(f"This layer takes {self._inputs} inputs, not {inputs}.")
+        source = x.float().contiguous()
+        rows = x.numel() // inputs
+        bands = -(-rows // _BAND_ROWS)
+        out = torch.empty(*leading, self._width, dtype=torch.float32)
+        tasks = bands * (self._width // LANES)
+        _linear(tasks, 2, bands, out.data_ptr(), source.data_ptr(), rows, inputs, self._width, *self._constants)
+        if self._width != self._outputs:
+            out = out[..., : self._outputs].contiguous()
+        return out if x.dtype is torch.float32 else out.to(x.dtype)
+
+
+@kernel
+def _linear(
+    task: int,
+    bands: int,
+    out: int,
+    x: int,
+    rows: int,
+    inputs: int,
+    width: int,
+    panels: int,
+    bias: int,
+    like: Like,
+) -> None:
+    """One panel times one band of rows. The rows are shared out evenly over the bands' tiles."""
+    band, panel = divmod(task, width // LANES)
+    column = panel * LANES
+    weights = pointer(panels, like) + column * inputs
+    tiles = -(-rows // TILE_ROWS)
+    first_tile = tiles * band // bands
+    for tile in range(first_tile, tiles * (band + 1) // bands):
+        row = rows * tile // tiles
+        _multiply_tile(
+            rows * (tile + 1) // tiles - row,
+            pointer(out, FLOAT32) + (row * width + column),
+            width,
+            pointer(x, FLOAT32) + row * inputs,
+            inputs,
+            weights,
+            pointer(bias, FLOAT32) + column,
+            weights + (_PREFETCH_AHEAD if tile == first_tile else inputs * LANES),
+        )
+
+
+@for_each_height
+def _multiply_tile(
+    rows: int,
+    out: Pointer,
+    width: int,
+    x: Pointer,
+    inputs: int,
+    weights: Pointer,
+    bias: Pointer,
+    upcoming: Pointer,
+) -> None:
+    tile = multiply(rows, tile_of(load(bias)), x, inputs, weights, inputs, upcoming)
+    store_tile(rows, out, width, tile)

@@ -1,0 +1,230 @@
+"""What numba lacks for fast kernels: raw pointers, bfloat16, and a vector of float32 held in registers.
+
+Each function emits a few portable LLVM instructions, which LLVM maps to AVX2, AVX-512 or NEON. bfloat16 is
+stored as uint16: it is the top half of a float32.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Pointer = Any
+Vector = Any
+
+*_, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+# Two AVX registers, or four NEON ones.
+LANES = 32 if "+avx512f" in _FEATURES else 16
+_HALF = LANES // 2
+
+_F32, _I32, _I16 = ir.FloatType(), ir.IntType(32), ir.IntType(16)
+_VECTOR = ir.VectorType(_F32, LANES)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name=f"genq_float32x{LANES}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+_vector = _VectorType()
+
+
+def _instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make `emit(builder, *values)` callable from numba. `result` is a type, or derives one from the arguments."""
+
+    def define(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def typed(_context: Any, *given: Any) -> Any:
+            def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+                return emit(builder, *values) or context.get_dummy_value()
+
+            given = tuple(map(types.unliteral, given))
+            return (result if isinstance(result, types.Type) else result(*given))(*given), generate
+
+        typed.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        typed.__name__ = emit.__name__
+        defined: Callable[..., Any] = intrinsic(typed)
+        return defined
+
+    return define
+
+
+def _same_as_first(first: Any, *_: Any) -> Any:
+    return first
+
+
+def _call(builder: Any, name: str, *values: Any, result: Any = None) -> Any:
+    last = values[-1].type
+    suffix = f"v{last.count}f32" if isinstance(last, ir.VectorType) else "f32"
+    signature = ir.FunctionType(result or last, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}"), values)
+
+
+def _lanes(indices: Any) -> Any:
+    return ir.Constant(ir.VectorType(_I32, len(indices)), list(indices))
+
+
+def _filled(kind: Any, value: float) -> Any:
+    return ir.Constant(kind, [ir.Constant(kind.element, value)] * kind.count if hasattr(kind, "count") else value)
+
+
+@_instruction(lambda _address, like: types.CPointer(like))
+def pointer(builder: Any, address: Any, like: Any) -> Any:
+    """The memory at an integer address, as elements of the type of `like`."""
+    return builder.inttoptr(address, like.type.as_pointer())
+
+
+@_instruction(types.float32)
+def read(builder: Any, source: Any) -> Any:
+    """One float32 or bfloat16 element, as float32."""
+    value = builder.load(source)
+    return value if value.type == _F32 else builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), _F32)
+
+
+@_instruction(types.void)
+def write(builder: Any, target: Any, value: Any) -> None:
+    """Store a float32 as the target's type, rounding to the nearest even."""
+    if target.type.pointee == _I16:
+        bits = builder.bitcast(value, _I32)
+        odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
+        rounded = builder.lshr(builder.add(bits, builder.add(odd, _I32(0x7FFF))), _I32(16))
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        value = builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), _I16)
+    builder.store(value, target)
+
+
+@_instruction(_vector)
+def load(builder: Any, source: Any) -> Any:
+    """LANES elements, each stored where `place` says."""
+    if source.type.pointee == _F32:
+        return builder.load(builder.bitcast(source, _VECTOR.as_pointer()), align=4)
+    words = ir.VectorType(_I32, _HALF)
+    pairs = builder.load(builder.bitcast(source, words.as_pointer()), align=2)
+    low, high = builder.shl(pairs, _filled(words, 16)), builder.and_(pairs, _filled(words, -0x10000))
+    return builder.bitcast(builder.shuffle_vector(low, high, _lanes(range(LANES))), _VECTOR)
+
+
+@_instruction(types.int64)
+def place(builder: Any, target: Any, lane: Any) -> Any:
+    """Where a vector's lane is stored. bfloat16 interleaves its halves, so one load and two bit operations widen it."""
+    if target.type.pointee == _F32:
+        return lane
+    half = lane.type(_HALF)
+    return builder.add(builder.shl(builder.urem(lane, half), lane.type(1)), builder.udiv(lane, half))
+
+
+@_instruction(types.void)
+def store(builder: Any, target: Any, vector: Any) -> None:
+    builder.store(vector, builder.bitcast(target, _VECTOR.as_pointer()), align=4)
+
+
+@_instruction(_vector)
+def splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), value, _I32(0))
+    return builder.shuffle_vector(first, first, _lanes([0] * LANES))
+
+
+@_instruction(_vector)
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _call(builder, "fmuladd", a, b, c)
+
+
+@_instruction(_vector)
+def larger(builder: Any, a: Any, b: Any) -> Any:
+    """Lane by lane; `b` where either is NaN."""
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    while (half := vector.type.count // 2) > 0:
+        parts = (builder.shuffle_vector(vector, vector, _lanes(range(at, at + half))) for at in (0, half))
+        vector = combine(*parts)
+    return builder.extract_element(vector, _I32(0))
+
+
+@_instruction(types.float32)
+def lane_sum(builder: Any, vector: Any) -> Any:
+    return _fold(builder, vector, builder.fadd)
+
+
+@_instruction(types.float32)
+def lane_max(builder: Any, vector: Any) -> Any:
+    return _fold(builder, vector, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+# e**x is 2**n * 2**f for a whole n and |f| <= 1/2. A fit of 2**f on that range is good to 2e-7.
+_FIT_POINTS = np.cos(np.linspace(0, np.pi, 64)) / 2
+_EXP2 = np.polyfit(_FIT_POINTS, 2**_FIT_POINTS, 5, w=2**-_FIT_POINTS).tolist()
+
+
+@_instruction(_same_as_first)
+def exp(builder: Any, x: Any) -> Any:
+    """Of a float32 or a vector. Tiny results are 0, which keeps slow denormals out of later products."""
+    floats = x.type
+    integers = ir.VectorType(_I32, LANES) if floats == _VECTOR else _I32
+    power = builder.fmul(x, _filled(floats, 1 / np.log(2)))
+    power = builder.select(builder.fcmp_ordered(">", power, _filled(floats, 126)), _filled(floats, 126), power)
+    # Adding 1.5 * 2**23 rounds to a whole number and leaves it in the low bits, here with the exponent's bias.
+    rounder = _filled(floats, 1.5 * 2**23 + 127)
+    rounded = builder.fadd(power, rounder)
+    fraction = builder.fsub(power, builder.fsub(rounded, rounder))
+    result = _filled(floats, _EXP2[0])
+    for coefficient in _EXP2[1:]:
+        result = _call(builder, "fmuladd", result, fraction, _filled(floats, coefficient))
+    scale = builder.bitcast(builder.shl(builder.bitcast(rounded, integers), _filled(integers, 23)), floats)
+    tiny = builder.fcmp_ordered("<", power, _filled(floats, -80))
+    return builder.select(tiny, _filled(floats, 0), builder.fmul(result, scale))
+
+
+@_instruction(types.void)
+def prefetch(builder: Any, source: Any) -> None:
+    """Start loading a vector's worth of memory. Any address is allowed."""
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    per_line = 16 if source.type.pointee == _F32 else 32
+    for start in range(0, LANES, per_line):
+        line = builder.bitcast(builder.gep(source, [_I32(start)]), cgutils.voidptr_t)
+        builder.call(function, [line, _I32(0), _I32(2), _I32(1)])  # For reading, into level 2, as data.
+
+
+@_instruction(types.CPointer(types.float32))
+def scratch(builder: Any, size: Any) -> Any:
+    """Uninitialised float32 on the stack, until the calling routine returns."""
+    memory = builder.alloca(_F32, size)
+    memory.align = 64
+    return memory
+
+
+@_instruction(types.int64)
+def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
+    """Atomically add to the int64 at an address, and return what it held."""
+    return builder.atomic_rmw("add", builder.inttoptr(address, amount.type.as_pointer()), amount, "monotonic")
+
+
+@type_callable(operator.add)
+def _type_of_sum(_context: Any) -> Any:
+    def of(a: Any, b: Any) -> Any:
+        return a if a == b == _vector or (isinstance(a, types.CPointer) and b in types.signed_domain) else None
+
+    return of
+
+
+@lower_builtin(operator.add, types.CPointer, types.Integer)
+def _advance_pointer(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+    return builder.gep(values[0], values[1:])
+
+
+@lower_builtin(operator.add, _VectorType, _VectorType)
+def _add_vectors(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+    return builder.fadd(*values)

@@ -1,0 +1,49 @@
+"""The best few logits of each row, in one pass that most of the vocabulary skips a vector at a time."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from genq_engine.kernels.cpu.compiler import inlined, kernel
+from genq_engine.kernels.cpu.simd import Pointer, pointer, read
+from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like
+
+LONGEST = 512  # Insertion takes longer than sorting beyond about this many.
+_RUN = 64
+
+
+def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    rows, size = logits.shape
+    best, ids = torch.empty(rows, k, dtype=torch.float32), torch.empty(rows, k, dtype=torch.int64)
+    _top_k(rows, 1, best.data_ptr(), ids.data_ptr(), k, logits.data_ptr(), size, LIKE[logits.dtype])
+    return best, ids
+
+
+@kernel
+def _top_k(row: int, best_out: int, ids_out: int, k: int, logits: int, size: int, like: Like) -> None:
+    source = pointer(logits, like) + row * size
+    best, ids = pointer(best_out, FLOAT32) + row * k, pointer(ids_out, INT64) + row * k
+    for token in range(k):
+        _insert(best, ids, token, read(source + token), token)
+    for first in range(k, size, _RUN):
+        run, worst = min(_RUN, size - first), best[k - 1]
+        contested = False
+        for i in range(run):
+            contested |= not read(source + (first + i)) <= worst
+        if contested:
+            for token in range(first, first + run):
+                if _outranks(read(source + token), best[k - 1]):
+                    _insert(best, ids, k - 1, read(source + token), token)
+
+
+@inlined
+def _outranks(a: np.float32, b: np.float32) -> bool:
+    return bool(not a <= b and not np.isnan(b))
+
+
+@inlined
+def _insert(best: Pointer, ids: Pointer, place: int, logit: np.float32, token: int) -> None:
+    while place and _outranks(logit, best[place - 1]):
+        best[place], ids[place] = best[place - 1], ids[place - 1]
+        place -= 1
+    best[place], ids[place] = logit, token

@@ -1,0 +1,113 @@
+"""Every kernel in plain torch. It defines what the fast ones must compute, and runs on any device."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
+
+Linear = Callable[[Tensor], Tensor]
+
+_SCORES_AT_ONCE = 2**26
+
+
+class Kernels:
+    """`dtype` is that of the weights and the cache. A result has the dtype of the activations given."""
+
+    block_size = 16
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = dtype  # What `linear` is fastest with.
+
+    def use_threads(self, threads: int) -> None:
+        """OpenMP keeps its thread count per calling thread, so this is called from the one that steps."""
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+    def new_cache(self, layer: AttentionLayer, blocks: int) -> LayerCache:
+        """Uninitialised: no kernel may let an unwritten slot reach its result."""
+        shape = (blocks * self.block_size, layer.kv_heads, layer.head_dim)
+        return LayerCache(*torch.empty((2, *shape), dtype=self.dtype, device=self.device))
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Prepare an [outputs, inputs] weight once, and return the function that applies it."""
+        return partial(functional.linear, weight=weight, bias=bias)
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        """Add `x` to the float32 `residual` in place, and return the sum's RMS norm."""
+        return _rms_norm(residual.add_(x), norm).to(x.dtype)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        """SiLU of each row's first half, times its second half."""
+        gate, up = gate_up.chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        qk_norms: tuple[Norm, Norm] | None,
+        layer: AttentionLayer,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> Tensor:
+        """Norm and rotate queries and keys, cache keys and values, and return [tokens, heads, head_dim]."""
+        heads = qkv.unflatten(1, (-1, layer.head_dim)).float()
+        query, key, value = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+        if qk_norms:
+            query, key = _rms_norm(query, qk_norms[0]), _rms_norm(key, qk_norms[1])
+        cos, sin = rope[batch.positions, None].chunk(2, dim=2)
+        self.store(_rotate(key, cos, sin), value, layer, cache, batch)
+        return _rotate(query, cos, sin).to(qkv.dtype)
+
+    def store(self, key: Tensor, value: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> None:
+        """Cache [tokens, kv_heads, head_dim] keys and values."""
+        cache.keys[batch.slots] = key.to(self.dtype)
+        cache.values[batch.slots] = value.to(self.dtype)
+
+    def attend(self, query: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> Tensor:
+        """Causal attention of [tokens, heads, head_dim] queries over the cache, which holds their keys too."""
+        out = query.new_empty(query.shape)
+        positions = batch.positions.tolist()
+        for table, (start, end) in zip(batch.block_tables, pairwise(batch.span_starts.tolist()), strict=True):
+            seen = torch.arange(positions[end - 1] + 1, device=self.device)
+            slots = table[seen // self.block_size] * self.block_size + seen % self.block_size
+            keys, values = cache.keys[slots].float(), cache.values[slots].float()
+            stride = max(1, _SCORES_AT_ONCE // (len(seen) * layer.heads))
+            for first in range(start, end, stride):
+                rows = slice(first, min(first + stride, end))
+                out[rows] = _attend(query[rows].float(), keys, values, batch.positions[rows, None] - seen, layer)
+        return out
+
+    def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Each row's best float32 logits and their ids: NaN first, then falling, the lower id on a tie."""
+        ranked, ids = logits.float().sort(dim=1, descending=True, stable=True)
+        return ranked[:, :k], ids[:, :k]
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, distance: Tensor, layer: AttentionLayer) -> Tensor:
+    """Subscripts: q query token, t cached token, h KV head, g query head within it, d dimension."""
+    scores = torch.einsum("qhgd,thd->hgqt", query.unflatten(1, (layer.kv_heads, -1)), keys) * layer.scale
+    if layer.softcap:
+        scores = torch.tanh(scores / layer.softcap) * layer.softcap
+    scores.masked_fill_((distance < 0) | (distance >= (layer.window or len(keys))), -torch.inf)
+    if layer.sinks is not None:
+        sinks = layer.sinks.view(layer.kv_heads, -1, 1, 1).expand(-1, -1, len(query), 1)
+        scores = torch.cat([scores, sinks], dim=3)
+    weights = scores.softmax(dim=3)[..., : len(keys)]
+    return torch.einsum("hgqt,thd->qhgd", weights, values).flatten(1, 2)

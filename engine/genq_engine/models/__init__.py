@@ -1,0 +1,1 @@
+"""Loading a checkpoint, and the two ways to run it over the paged cache."""

@@ -1,0 +1,103 @@
+"""Loads a model through transformers: safetensors only, and no code from the checkpoint."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.hub import cached_file
+
+from genq_engine.models import guards
+from genq_engine.models.general import ATTENTION_NAME
+from genq_engine.sampling.defaults import model_defaults
+from genq_engine.settings import EngineSettings
+from genq_protocol import ModelError, Sampling
+
+_SAMPLES_PER_TENSOR = 256
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that is known of a model besides its weights."""
+
+    tokenizer: Any
+    vocab_size: int
+    max_context: int
+    eos_ids: frozenset[int]
+    sampling_defaults: Sampling
+    revision: str | None  # The hub commit; None for a folder.
+    fingerprint: str  # Equal where one worker may continue another's text.
+
+
+def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Checkpoint, Any]:
+    try:
+        return _load(settings, device)
+    except ModelError as error:
+        raise ModelError(f"Cannot run {settings.model}: {error}") from error
+    except Exception as error:  # The hub, safetensors and each model class have error types of their own.
+        reason = str(error).strip().partition("\n")[0]
+        if isinstance(error.__cause__ or error, RepositoryNotFoundError | HFValidationError):
+            reason = "it is neither a folder nor a model on the hub. Check the name, or log in if it is private."
+        raise ModelError(f"Cannot load the model {settings.model}: {reason}") from error
+
+
+def _load(settings: EngineSettings, device: torch.device) -> tuple[Checkpoint, Any]:
+    config_file = Path(cached_file(settings.model, "config.json", revision=settings.revision) or "")
+    if not config_file.is_file():
+        raise ModelError("it has no config.json.")
+    # Naming the commit keeps the files together if the branch moves while they download.
+    revision = None if Path(settings.model).is_dir() else config_file.parent.name
+    source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+
+    config = AutoConfig.from_pretrained(settings.model, **source)
+    guards.check_config(config)
+    max_context = guards.context_limit(config, settings.max_context)
+    tokenizer = AutoTokenizer.from_pretrained(settings.model, **source)
+    guards.check_tokenizer(tokenizer)
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    model, report = AutoModelForCausalLM.from_pretrained(
+        settings.model,
+        dtype=getattr(torch, settings.dtype) if settings.dtype else _default_dtype(config, device),
+        attn_implementation=ATTENTION_NAME,
+        use_safetensors=True,
+        output_loading_info=True,
+        **source,
+    )
+    guards.check_weights(model, report["missing_keys"])
+
+    generation = model.generation_config.to_dict()
+    checkpoint = Checkpoint(
+        tokenizer=tokenizer,
+        vocab_size=model.get_input_embeddings().num_embeddings,
+        max_context=max_context,
+        eos_ids=_ids(generation.get("eos_token_id")) | _ids(tokenizer.eos_token_id),
+        sampling_defaults=model_defaults(generation),
+        revision=revision,
+        fingerprint=_fingerprint(config_file, tokenizer, model),
+    )
+    return checkpoint, model.requires_grad_(False).to(device)
+
+
+def _default_dtype(config: Any, device: torch.device) -> torch.dtype:
+    """The checkpoint's own, except that a CPU has no fast float16 and a GPU no fast float32."""
+    if device.type == "cpu":
+        return torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float32
+    return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+
+
+def _ids(one_or_many: int | list[int] | None) -> frozenset[int]:
+    return frozenset([one_or_many] if isinstance(one_or_many, int) else one_or_many or ())
+
+
+def _fingerprint(config_file: Path, tokenizer: Any, model: Any) -> str:
+    """Training moves every value of a tensor it touches, so a sample of each tells weights apart."""
+    digest = hashlib.sha256(config_file.read_bytes())
+    digest.update(repr((sorted(tokenizer.get_vocab().items()), tokenizer.chat_template)).encode())
+    for weight in model.parameters():
+        sample = weight.detach().flatten()[:: weight.numel() // _SAMPLES_PER_TENSOR | 1]
+        digest.update(sample.bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,29 @@
+"""What the engine needs of a model, and the choice between the two ways to provide it."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from genq_engine.kernels import Kernels
+from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Span
+from genq_engine.models.fused import FusedDecoder, can_fuse
+from genq_engine.models.general import GeneralDecoder, probe_layers
+from genq_protocol import ModelError
+
+
+class Decoder(Protocol):
+    layers: list[AttentionLayer]
+
+    def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        """Write the batch's keys and values, and return the logits of its `logit_rows`."""
+
+
+def build_decoder(model: Any, kernels: Kernels, max_context: int) -> Decoder:
+    """Consumes `model`: its weights move into the kernels' own layout."""
+    try:
+        layers = probe_layers(model, Batch.pack([Span([0, 0], 0, [0], 1)], kernels.block_size, kernels.device))
+    except ModelError as error:
+        raise ModelError(f"Cannot run {model.name_or_path}: {error}") from error
+    if can_fuse(model.config):
+        return FusedDecoder(model, layers, kernels, max_context)
+    return GeneralDecoder(model, layers, kernels)

@@ -1,0 +1,1 @@
+"""Who runs next and which KV blocks they hold. Plain Python: no tensors, no model."""

@@ -1,0 +1,43 @@
+"""Turns tokens into text one at a time, without ever releasing half a character."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_CONTEXT = 8
+
+
+class Detokenizer:
+    """A token's text depends on what precedes it (SentencePiece drops the space that starts a text).
+
+    So new tokens are decoded behind the last ones released, whose own text is then cut off.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> None:
+        self._decode = tokenizer.decode
+        self._context: list[int] = []
+        self._context_text = ""
+        self._unreleased: list[int] = []
+        for length in range(1, min(len(continues), _LONGEST_CONTEXT) + 1):
+            context = list(continues[-length:])
+            text = self._decode(context)
+            if text and not text.endswith(_UNFINISHED):
+                self._context, self._context_text = context, text
+                break
+
+    def push(self, token_id: int) -> str:
+        self._unreleased.append(token_id)
+        text = self.unreleased_text()
+        if not text or text.endswith(_UNFINISHED):
+            return ""
+        self._context, self._unreleased = self._unreleased, []
+        self._context_text = self._decode(self._context)
+        return text
+
+    def unreleased_text(self) -> str:
+        text: str = self._decode(self._context + self._unreleased)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        # One invalid byte token spoils a whole run of them, the context's included.
+        return str(self._decode(self._unreleased))

@@ -1,0 +1,33 @@
+"""The `genq` command. The worker's subcommands mount through an entry point, so the client never imports it."""
+
+import sys
+from importlib.metadata import entry_points
+
+import typer
+from pydantic import ValidationError
+
+from genq.terminal import show
+from genq_protocol import GenqError
+from genq_protocol.errors import describe
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="A Redis job queue for LLM generation.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # They would print local variables, prompts among them.
+    )
+    for command in entry_points(group="genq.commands"):
+        app.command(command.name)(command.load())
+    try:
+        app()
+    except ValidationError as error:
+        _fail(describe(error), status=2)
+    except GenqError as error:
+        _fail(str(error), status=1)
+
+
+def _fail(message: str, status: int) -> None:
+    show(f"genq: {message}\n", sys.stderr)
+    sys.exit(status)

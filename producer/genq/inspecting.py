@@ -1,0 +1,66 @@
+"""Looks at jobs, groups, queues and workers."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from genq_protocol import PRIORITIES, JobNotFound, QueueInfo, Status, WorkerInfo
+from genq_protocol.request import JOB_ID
+from genq_protocol.store import Store, layout
+
+_IDS_PER_CALL = 500
+_STATUSES: dict[bytes, Status] = {
+    b"started": "running",
+    b"finished": "finished",
+    b"canceled": "cancelled",
+    b"failed": "failed",
+}
+
+
+def not_found(job_id: str) -> JobNotFound:
+    return JobNotFound(f"There is no job {job_id!r}: it was never submitted, was deleted, or has expired.")
+
+
+def checked_id(job_id: str) -> str:
+    if not re.fullmatch(JOB_ID, job_id):
+        raise not_found(job_id)
+    return job_id
+
+
+def parse_status(rq_status: bytes) -> Status | None:
+    return _STATUSES.get(rq_status, "queued") if rq_status else None
+
+
+async def run_for_each(store: Store, script: str, ids: Sequence[str], **arguments: Any) -> list[Any]:
+    """Run a script that answers once for each id, a few hundred ids at a time."""
+    replies = []
+    for start in range(0, len(ids), _IDS_PER_CALL):
+        replies += await store.run(script, ids=ids[start : start + _IDS_PER_CALL], **arguments)
+    return replies
+
+
+async def list_group(store: Store, group: str) -> list[str]:
+    """Ids, in the order that they were submitted."""
+    if not isinstance(group, str):
+        raise ValueError("group: give the group's name")
+    members: set[tuple[bytes, bytes]] = set()
+    cursor = b""
+    while cursor != b"0":
+        cursor, page = await store.run("group", group=group, cursor=cursor.decode() or "0")
+        members.update(map(tuple, page))
+    return [job_id.decode() for _created, job_id in sorted(members)]
+
+
+async def list_workers(store: Store) -> list[WorkerInfo]:
+    return sorted(map(WorkerInfo.model_validate_json, await store.run("workers")), key=lambda info: info.name)
+
+
+async def list_queues(store: Store) -> list[QueueInfo]:
+    queues = []
+    for name, queued, running, waited in await store.run("queues"):
+        model, priority = layout.parse_queue_name(name.decode())
+        if priority in PRIORITIES:
+            queues.append(
+                QueueInfo(model=model, priority=priority, queued=queued, running=running, oldest_wait=waited / 1000)
+            )
+    return sorted(queues, key=lambda queue: (queue.model, PRIORITIES.index(queue.priority)))

@@ -1,0 +1,104 @@
+"""Puts requests on their queues."""
+
+import asyncio
+import uuid
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from genq.inspecting import list_workers
+from genq_protocol import JobConflict, Message, Priority, Request, Sampling
+from genq_protocol.store import Store, layout, records
+
+# Redis serves nobody else while a script runs, so one call carries only so much.
+_BATCH_JOBS = 200
+_BATCH_BYTES = 4 * 2**20
+
+
+class NoWorkerWarning(UserWarning):
+    """A job was queued for a model that no live worker serves. It runs when one starts."""
+
+
+class RequestFields(TypedDict, total=False):
+    """The keywords of `submit`: the fields of `Request`."""
+
+    messages: Sequence[Message | Mapping[str, Any]] | None
+    sampling: Sampling | Mapping[str, Any]
+    model: str | None
+    priority: Priority
+    job_id: str | None
+    group: str | None
+    timeout: float | None
+    queue_timeout: float | None
+    result_ttl: float
+    cache_scope: str | None
+
+
+class _NewJob(NamedTuple):
+    id: str
+    data: bytes
+    fields: dict[str, str]
+
+
+class Submitter:
+    def __init__(self, store: Store, default_model: str | None) -> None:
+        self._store = store
+        self._default_model = default_model
+        self._warned_of: set[str] = set()
+
+    async def submit(self, requests: Iterable[Request]) -> list[str]:
+        jobs = []
+        for request in requests:
+            jobs.append(self._encode(Request.model_validate(request)))
+            if len(jobs) % _BATCH_JOBS == 0:
+                await asyncio.sleep(0)  # Let this client's streams move.
+        digests: dict[str, str] = {}
+        for job in jobs:
+            if digests.setdefault(job.id, job.fields["genq_digest"]) != job.fields["genq_digest"]:
+                raise JobConflict(f"Two different requests have the job id {job.id}.")
+
+        batches = list(_in_batches(jobs))
+        for batch in batches[1:]:  # A conflict anywhere must stop the first batch too.
+            await self._send(batch, check_only=True)
+        unserved = {model for batch in batches for model in await self._send(batch)}
+        await self._warn(unserved - self._warned_of)
+        return [job.id for job in jobs]
+
+    def _encode(self, request: Request) -> _NewJob:
+        model = request.model or self._default_model
+        if not model:
+            raise ValueError("model: give one to the client or the request, or set GENQ_MODEL")
+        job_id = request.job_id or uuid.uuid4().hex
+        fields = records.job_fields(job_id, model, request)
+        return _NewJob(job_id, fields.pop("data"), {name: str(value) for name, value in fields.items()})
+
+    async def _send(self, batch: list[_NewJob], check_only: bool = False) -> list[str]:
+        """Returns the models that nobody serves."""
+        taken, unserved = await self._store.run(
+            "submit",
+            *(job.data for job in batch if not check_only),
+            jobs=[{"id": job.id, "fields": job.fields} for job in batch],
+            check_only=check_only,
+        )
+        if taken:
+            raise JobConflict(f"The job id {taken.decode()} already belongs to a different request.")
+        return [layout.parse_queue_name(queue.decode())[0] for queue in unserved]
+
+    async def _warn(self, models: set[str]) -> None:
+        if not models:
+            return
+        self._warned_of |= models
+        served = sorted({worker.model for worker in await list_workers(self._store)})
+        others = f"Workers serve {', '.join(map(repr, served))}." if served else "No worker is running."
+        for model in sorted(models):
+            message = f"No worker serves the model {model!r}, so its jobs wait until one does. {others}"
+            warnings.warn(message, NoWorkerWarning, stacklevel=1)
+
+
+def _in_batches(jobs: list[_NewJob]) -> Iterator[list[_NewJob]]:
+    start = size = 0
+    for end, job in enumerate(jobs, 1):
+        size += len(job.data)
+        if end - start == _BATCH_JOBS or size >= _BATCH_BYTES or end == len(jobs):
+            yield jobs[start:end]
+            start, size = end, 0

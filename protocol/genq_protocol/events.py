@@ -1,0 +1,66 @@
+"""What a job's stream carries. A job's log is its events, and all else about its run follows from them."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from genq_protocol.sampling import Sampling
+from genq_protocol.schema import Output
+
+FinishReason = Literal["stop", "length", "cancelled", "timeout"]
+
+
+class Usage(Output):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Error(Output):
+    code: str
+    message: str
+
+
+class _Event(Output):
+    seq: int
+    elapsed: float  # Seconds since the job was submitted.
+
+
+class Started(_Event):
+    """A worker has taken the job, or taken it over."""
+
+    type: Literal["started"] = "started"
+    worker: str
+    attempt: int
+    sampling: Sampling
+    prompt_tokens: int
+    revision: str | None = None
+
+
+class Prefill(_Event):
+    type: Literal["prefill"] = "prefill"
+    done: int
+    total: int
+
+
+class Content(_Event):
+    """`token_ids` are those sampled since the last event. Text can lag behind them: it may be held back."""
+
+    type: Literal["content"] = "content"
+    text: str
+    token_ids: list[int]
+
+
+class End(_Event):
+    """The last event. It has either a `finish_reason` or an `error`."""
+
+    type: Literal["end"] = "end"
+    finish_reason: FinishReason | None = None
+    error: Error | None = None
+    usage: Usage
+    token_ids: list[int] = Field(default_factory=list)  # Those that gave no text, such as a final EOS.
+
+
+Event = Started | Prefill | Content | End
+
+parse_event = TypeAdapter[Event](Annotated[Event, Field(discriminator="type")]).validate_json

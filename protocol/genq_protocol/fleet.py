@@ -1,0 +1,28 @@
+"""What can be seen of jobs, queues and workers from outside."""
+
+from typing import Literal
+
+from genq_protocol.request import Priority
+from genq_protocol.schema import Output
+
+Status = Literal["queued", "running", "finished", "cancelled", "failed"]
+
+
+class WorkerInfo(Output):
+    name: str
+    model: str
+    revision: str | None
+    device: str
+    dtype: str
+    max_jobs: int
+    max_context: int
+    running: int
+    draining: bool
+
+
+class QueueInfo(Output):
+    model: str
+    priority: Priority
+    queued: int
+    running: int
+    oldest_wait: float  # Seconds that the job at the front has been queued.

@@ -1,0 +1,110 @@
+"""Runs the Lua scripts over a few shared connections."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, Self
+
+from redis import RedisError
+from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
+from redis.asyncio.connection import parse_url
+from redis.commands.core import AsyncScript
+from rq.utils import now, utcformat
+
+from genq_protocol.errors import RedisUnavailable
+from genq_protocol.request import DEFAULT_RESULT_TTL
+from genq_protocol.store import layout
+from genq_protocol.store.subscriptions import Subscriptions
+
+DEFAULT_REDIS_URL = "redis://localhost:6379/0"
+
+_MOST_CONNECTIONS = 5  # One listens, and the rest take turns at commands.
+_TIMEOUT = 5
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where Redis is. `label` is safe to show: it has no password."""
+
+    label: str
+    open_pool: Callable[..., ConnectionPool]
+
+    @classmethod
+    def from_url(cls, url: str) -> Self:
+        try:
+            parts: dict[str, Any] = dict(parse_url(url))
+        except ValueError:  # Its message may quote part of a password.
+            raise ValueError(
+                "The Redis URL is not valid. It should start with redis://, rediss:// or unix://, "
+                "and any special characters in a password should be percent-encoded."
+            ) from None
+        label = parts.get("path") or f"{parts.get('host', 'localhost')}:{parts.get('port', 6379)}"
+        return cls(label, lambda **options: BlockingConnectionPool(**options | parts))
+
+
+class Store:
+    """Belongs to one event loop. It connects on first use."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        pool = endpoint.open_pool(
+            max_connections=_MOST_CONNECTIONS,
+            timeout=None,
+            socket_timeout=_TIMEOUT,
+            socket_connect_timeout=_TIMEOUT,
+            protocol=2,
+        )
+        self.label = endpoint.label
+        self.channels = layout.channels(pool.connection_kwargs.get("db", 0))
+        self.ever_reached = False
+        self.closed = False
+        self._redis = Redis.from_pool(pool)
+        self.subscriptions = Subscriptions(self._redis)
+        self._scripts: dict[str, AsyncScript] = {}
+        self._in_flight: set[asyncio.Task[Any]] = set()
+
+    async def run(self, script: str, *blobs: bytes, **arguments: Any) -> Any:
+        """Run lua/<script>.lua, which sees `arguments` as `call` and `blobs` from ARGV[2] on."""
+        if self.closed:
+            raise RedisUnavailable("The client is closed.")
+        if script not in self._scripts:
+            self._scripts[script] = self._redis.register_script(self._source(script))
+        call = json.dumps(arguments | {"stamp": utcformat(now())}, separators=(",", ":"))
+        # redis-py can swallow a cancellation, so the command runs in a task that the caller's never reaches.
+        command = asyncio.ensure_future(self._scripts[script](args=[call, *blobs]))
+        self._in_flight.add(command)
+        command.add_done_callback(self._settled)
+        try:
+            reply = await asyncio.shield(command)
+        except (RedisError, OSError) as error:
+            raise RedisUnavailable(f"Redis at {self.label} is unavailable: {error}") from error
+        self.ever_reached = True
+        return reply
+
+    async def close(self) -> None:
+        self.closed = True
+        await self.subscriptions.close()
+        await asyncio.gather(*self._in_flight, return_exceptions=True)
+        await self._redis.aclose()
+
+    def _settled(self, command: asyncio.Task[Any]) -> None:
+        self._in_flight.discard(command)
+        if not command.cancelled():
+            command.exception()  # Its caller may have gone.
+
+    def _source(self, script: str) -> str:
+        lua = files(__package__) / "lua"
+        constants = {
+            "KEY": _lua_table(layout.KEYS),
+            "CHANNEL": _lua_table(self.channels),
+            "QUEUE_PREFIX": json.dumps(layout.QUEUE_PREFIX),
+            "FORMAT": layout.FORMAT,
+            "DEFAULT_TTL": DEFAULT_RESULT_TTL * 1000,
+        }
+        header = "".join(f"local {name} = {value}\n" for name, value in constants.items())
+        return header + "\n".join((lua / f"{name}.lua").read_text() for name in ("job", script))
+
+
+def _lua_table(strings: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{name} = {json.dumps(value)}" for name, value in strings.items()) + "}"

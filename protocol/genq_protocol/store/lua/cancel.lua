@@ -1,0 +1,30 @@
+-- Cancel jobs, and with `call.delete` remove them too.
+-- For each: 1 if this call stopped it, 0 if something else had, -1 if it is unknown.
+
+local function cancel(job)
+    if job.ended then return 0 end
+    if has_live_owner(job) then
+        redis.call('PUBLISH', CHANNEL.cancels .. job.worker, job.id)
+        -- The owner writes the ending, because only it has the text that is being held back.
+        if not call.delete then return redis.call('SETNX', KEY.cancel .. job.id, 1) end
+    end
+    end_here(job, {finish_reason = 'cancelled'})
+    return 1
+end
+
+local function delete(job)
+    redis.call('DEL', job.key, KEY.log .. job.id, KEY.results .. job.id, KEY.cancel .. job.id)
+    leave_registries(job)
+    if job.group then
+        redis.call('ZREM', KEY.group .. job.group, job.id)
+        tidy(KEY.group .. job.group)
+    end
+end
+
+local outcomes = {}
+for index, id in ipairs(call.ids) do
+    local job = settle(id)
+    outcomes[index] = job and cancel(job) or -1
+    if job and call.delete then delete(job) end
+end
+return outcomes

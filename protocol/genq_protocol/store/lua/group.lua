@@ -1,0 +1,10 @@
+-- One page of a group's jobs. Returns {the next cursor, {{creation time, id}, ...}}.
+
+local page = redis.call('ZSCAN', KEY.group .. call.group, call.cursor, 'COUNT', 1000)
+local members = {}
+for index = 1, #page[2], 2 do
+    local id = page[2][index]
+    local fields = redis.call('HMGET', KEY.job .. id, 'created_at', 'genq_group')
+    if fields[2] == call.group then members[#members + 1] = {fields[1], id} end
+end
+return {page[1], members}

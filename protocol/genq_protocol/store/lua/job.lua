@@ -1,0 +1,196 @@
+-- A job's record and its transitions. This file comes before every other script.
+-- Times are milliseconds on Redis's clock; `call.stamp` is the caller's time, in the form RQ displays.
+
+local call = cjson.decode(ARGV[1])
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+-- Our fields live in RQ's job hash, with "genq_" before these names.
+local FIELDS = {
+    'format', 'digest', 'group', 'fingerprint',
+    'size',       -- estimated prompt tokens
+    'ttl',        -- how long the records last once the job has ended
+    'patience',   -- the queue timeout
+    'submitted', 'queued', 'claimed', 'ended',
+    'execution',  -- names the current claim: only its holder may write to the log
+    'base',       -- the seq before the log's first event
+    'crashes',
+    'ran',        -- running time under earlier claims
+}
+local STORED = {'status', 'origin', 'worker_name'}
+for _, name in ipairs(FIELDS) do STORED[#STORED + 1] = 'genq_' .. name end
+
+local function number(value) return tonumber(value or 0) end
+
+-- nil for an unknown id, and for an RQ job on a queue that is not ours.
+local function load(id)
+    if not id:find('^[%w_-]+$') then return nil end
+    local values = redis.call('HMGET', KEY.job .. id, unpack(STORED))
+    if not values[2] or values[2]:sub(1, #QUEUE_PREFIX) ~= QUEUE_PREFIX then return nil end
+    local job = {id = id, key = KEY.job .. id, status = values[1], queue = values[2], worker = values[3]}
+    for index, name in ipairs(FIELDS) do job[name] = values[index + 3] end
+    return job
+end
+
+-- A value of false removes the field.
+local function set(job, fields)
+    for name, value in pairs(fields) do
+        job[name] = value
+        if value then
+            redis.call('HSET', job.key, 'genq_' .. name, value)
+        else
+            redis.call('HDEL', job.key, 'genq_' .. name)
+        end
+    end
+end
+
+local function set_status(job, status, stamp_field)
+    job.status = status
+    redis.call('HSET', job.key, 'status', status, stamp_field, call.stamp)
+end
+
+local function last_seq(job) return number(job.base) + redis.call('LLEN', KEY.log .. job.id) end
+
+local function append(job, event)
+    redis.call('RPUSH', KEY.log .. job.id, event)
+    redis.call('PUBLISH', CHANNEL.events .. job.id, event)
+end
+
+local function cancel_requested(job) return redis.call('EXISTS', KEY.cancel .. job.id) == 1 end
+
+local function has_live_owner(job)
+    return job.status == 'started' and number(redis.call('ZSCORE', KEY.leases, job.id)) > now
+end
+
+-- Sets of jobs are scored by when each member expires, and last as long as their last member.
+local function tidy(key)
+    redis.call('ZREMRANGEBYSCORE', key, '-inf', now / 1000)
+    local last = redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
+    if last == 'inf' then
+        redis.call('PERSIST', key)
+    elseif last then
+        redis.call('PEXPIREAT', key, math.ceil(last * 1000))
+    end
+end
+
+local function enter(key, job, expiry)
+    redis.call('ZADD', key, expiry, job.id)
+    tidy(key)
+end
+
+local function leave_registries(job)
+    for _, registry in ipairs({KEY.finished, KEY.failed, KEY.canceled}) do
+        redis.call('ZREM', registry .. job.queue, job.id)
+    end
+end
+
+local function enqueue(job, push)
+    set_status(job, 'queued', 'enqueued_at')
+    set(job, {queued = now})
+    redis.call('SADD', KEY.queues, KEY.queue .. job.queue)
+    if redis.call(push, KEY.queue .. job.queue, job.id) == 1 then
+        redis.call('PUBLISH', CHANNEL.queued .. job.queue, '')
+    end
+end
+
+-- Start a new run with an empty log, whose seq goes on from the old one.
+local function open(job)
+    set(job, {base = last_seq(job), submitted = now})
+    if job.ended then
+        set(job, {ended = false, fingerprint = false, crashes = false, ran = false})
+        redis.call('HDEL', job.key, 'started_at', 'ended_at', 'worker_name')
+        redis.call('PERSIST', job.key)
+        leave_registries(job)
+    end
+    redis.call('DEL', KEY.log .. job.id, KEY.cancel .. job.id, KEY.results .. job.id)
+    if job.group then enter(KEY.group .. job.group, job, '+inf') end
+    if job.patience then redis.call('ZADD', KEY.deadlines, now + job.patience, job.id) end
+end
+
+local function release(job)
+    if not job.execution then return end
+    local execution = job.id .. ':' .. job.execution
+    redis.call('ZREM', KEY.leases, job.id)
+    redis.call('ZREM', KEY.started .. job.queue, execution)
+    redis.call('SREM', KEY.worker .. job.worker .. ':executions', execution)
+    redis.call('DEL', KEY.execution .. execution, KEY.executions .. job.id)
+    set(job, {execution = false, claimed = false})
+end
+
+-- Follows the end event. `status` is RQ's name, which is also that of its registry.
+local function close(job, status, outcome)
+    local ttl = tonumber(job.ttl or DEFAULT_TTL)
+    release(job)
+    set_status(job, status, 'ended_at')
+    set(job, {ended = now})
+    redis.call('ZREM', KEY.deadlines, job.id)
+    redis.call('DEL', KEY.cancel .. job.id)
+    if outcome and #outcome > 0 then redis.call('XADD', KEY.results .. job.id, '*', unpack(outcome)) end
+    enter(KEY[status] .. job.queue, job, (now + ttl) / 1000)
+    if job.group then enter(KEY.group .. job.group, job, (now + ttl) / 1000) end
+    for _, prefix in ipairs({KEY.job, KEY.log, KEY.results}) do
+        redis.call('PEXPIREAT', prefix .. job.id, now + ttl)
+    end
+    redis.call('PUBLISH', CHANNEL.ended .. job.id, '')
+end
+
+-- End a job without its worker's help. `ending` holds the end event's finish_reason or error.
+local function end_here(job, ending, outcome)
+    local usage = {prompt_tokens = 0, completion_tokens = 0}
+    for _, entry in ipairs(redis.call('LRANGE', KEY.log .. job.id, 0, -1)) do
+        local event = cjson.decode(entry)
+        usage.prompt_tokens = event.prompt_tokens or usage.prompt_tokens
+        usage.completion_tokens = usage.completion_tokens + #(event.token_ids or {})
+    end
+    append(job, cjson.encode({
+        type = 'end', seq = last_seq(job) + 1, elapsed = (now - (job.submitted or now)) / 1000,
+        usage = usage, finish_reason = ending.finish_reason, error = ending.error,
+    }))
+    if job.status == 'queued' then redis.call('LREM', KEY.queue .. job.queue, 1, job.id) end
+    close(job, ending.error and 'failed' or 'canceled', outcome)
+end
+
+-- Load a job and apply whatever has come due, so that it holds even when no worker is there to notice.
+local function settle(id)
+    local job = load(id)
+    if not job then return nil end
+    if job.ended and job.status == 'queued' then  -- `rq requeue`
+        open(job)
+    elseif job.ended or has_live_owner(job) then
+        return job
+    elseif job.status == 'canceled' or cancel_requested(job) then
+        end_here(job, {finish_reason = 'cancelled'})
+    elseif job.status == 'failed' or job.status == 'finished' or job.status == 'stopped' then
+        end_here(job, {error = {code = 'internal_error', message = 'Something other than genq ended the job.'}})
+    elseif job.patience and tonumber(redis.call('ZSCORE', KEY.deadlines, id) or now + 1) <= now then
+        end_here(job, {finish_reason = 'timeout'})
+    end
+    return job
+end
+
+local function settle_overdue()
+    for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEY.deadlines, '-inf', now, 'LIMIT', 0, 200)) do
+        settle(id)
+        redis.call('ZREM', KEY.deadlines, id)
+    end
+end
+
+-- Put a claimed job back at the front of its queue. It ran until `stopped`.
+local function put_back(job, stopped)
+    set(job, {ran = number(job.ran) + math.max(0, stopped - job.claimed)})
+    release(job)
+    enqueue(job, 'LPUSH')
+end
+
+-- The keys of the live workers in one of RQ's sets. A worker's hash expires unless it keeps writing it.
+local function live_workers(set_key)
+    local live = {}
+    for _, key in ipairs(redis.call('SMEMBERS', set_key)) do
+        if redis.call('HEXISTS', key, 'genq_info') == 1 then
+            live[#live + 1] = key
+        elseif redis.call('EXISTS', key) == 0 then
+            redis.call('SREM', set_key, key)
+        end
+    end
+    return live
+end

@@ -1,0 +1,41 @@
+-- One round trip for all of a worker's jobs: check ownership, log and publish events, read the cancel key.
+-- A report is {id, execution, the seq of its first event, its events, how it ends or '', RQ's outcome}.
+-- Repeating a call is harmless. Returns 'ok', 'cancel', 'done' or 'lost' for each report.
+
+local function deliver(id, execution, first_seq, events, ending, outcome)
+    local job = load(id)
+    if not job or job.execution ~= execution then return 'lost' end
+    if job.status ~= 'started' then  -- One of RQ's tools has ended it.
+        settle(id)
+        return 'lost'
+    end
+    local cancelled = cancel_requested(job)
+    -- Whoever cancelled was told that it worked, so no other ending may win the race.
+    if cancelled and ending ~= '' and ending ~= 'cancelled' then return 'cancel' end
+
+    if #events > 0 then
+        local logged = last_seq(job)
+        if first_seq > logged + 1 then  -- Redis has lost writes. The job resumes from what is left.
+            put_back(job, now)
+            return 'lost'
+        end
+        for index = logged + 2 - first_seq, #events do append(job, events[index]) end
+        if not job.fingerprint then set(job, {fingerprint = call.fingerprint}) end
+    end
+
+    if ending == 'handed back' then
+        put_back(job, now)
+    elseif ending == 'cancelled' or ending == 'timeout' then
+        close(job, 'canceled')
+    elseif ending ~= '' then
+        close(job, ending == 'failed' and 'failed' or 'finished', outcome)
+    else
+        if call.renew > 0 then redis.call('ZADD', KEY.leases, now + call.renew, id) end
+        return cancelled and 'cancel' or 'ok'
+    end
+    return 'done'
+end
+
+local verdicts = {}
+for index, report in ipairs(call.reports) do verdicts[index] = deliver(unpack(report)) end
+return verdicts

@@ -1,0 +1,103 @@
+"""RQ's records of a job, its outcome and a worker, written by RQ's own classes."""
+
+import hashlib
+import json
+import math
+import os
+import socket
+import zlib
+from typing import Any
+
+from pydantic import ValidationError
+from redis import Redis
+from rq import Worker
+from rq.job import Job
+from rq.results import Result as RqResult
+from rq.serializers import JSONSerializer
+from rq.utils import now
+
+from genq_protocol.errors import JobFailed, describe
+from genq_protocol.request import Request
+from genq_protocol.result import Result
+from genq_protocol.store.layout import FORMAT, queue_name
+
+FUNCTION = "genq.generate"  # Only a label: nothing is ever imported by name.
+
+# RQ's classes insist on a connection. This one is never opened.
+_UNUSED = Redis()
+_BYTES_PER_TOKEN = 3  # Low, so that a worker rarely takes a prompt that it has no room for.
+
+
+def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
+    written = request.model_dump(mode="json", exclude_defaults=True, exclude={"job_id"}) | {"model": model}
+    job = Job.create(
+        FUNCTION,
+        kwargs=written,
+        id=job_id,
+        origin=queue_name(model, request.priority),
+        description=FUNCTION,  # RQ's default would show the prompt.
+        timeout=-1,
+        result_ttl=math.ceil(request.result_ttl),
+        failure_ttl=math.ceil(request.result_ttl),
+        connection=_UNUSED,
+        serializer=JSONSerializer,
+    )
+    ours = {
+        "genq_format": FORMAT,
+        "genq_digest": hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:32],
+        "genq_size": _estimate_tokens(request),
+        "genq_ttl": _milliseconds(request.result_ttl),
+        "genq_patience": request.queue_timeout and _milliseconds(request.queue_timeout),
+        "genq_group": request.group,
+    }
+    return {name: value for name, value in (job.to_dict() | ours).items() if value not in (None, "")}
+
+
+def read_request(data: bytes) -> Request:
+    """The request in a job's `data` field. Anything else there raises `JobFailed`."""
+    try:
+        function, _instance, _args, written = json.loads(zlib.decompress(data))
+    except (zlib.error, ValueError, TypeError, RecursionError) as error:
+        raise JobFailed("invalid_request", "The job was not written with RQ's JSON serializer.") from error
+    if function != FUNCTION:
+        raise JobFailed("invalid_request", f"The job calls another function than {FUNCTION}.")
+    try:
+        return Request.model_validate(written)
+    except ValidationError as error:
+        raise JobFailed("invalid_request", f"The request is invalid: {describe(error)}") from error
+
+
+def outcome_fields(outcome: Result | JobFailed, worker: str) -> list[str]:
+    """An entry of RQ's result stream, as names and values in turn."""
+    if isinstance(outcome, JobFailed):
+        kind, value, failure = RqResult.Type.FAILED, None, f"{outcome.code}: {outcome.message}"
+    else:
+        kind, value, failure = RqResult.Type.SUCCESSFUL, outcome.model_dump(mode="json"), None
+    record = RqResult(
+        "",
+        kind,
+        _UNUSED,
+        return_value=value,
+        exc_string=failure,
+        worker_name=worker,
+        serializer=JSONSerializer,
+    )
+    return [str(part) for pair in record.serialize().items() for part in pair]
+
+
+def worker_fields(name: str, queues: list[str]) -> dict[str, Any]:
+    worker = Worker(queues, name, connection=_UNUSED, serializer=JSONSerializer, prepare_for_work=False)
+    worker.hostname, worker.pid = socket.gethostname(), os.getpid()
+    worker.birth_date = worker.last_heartbeat = now()
+    return worker.serialize()
+
+
+def _estimate_tokens(request: Request) -> int:
+    if isinstance(request.prompt, list):
+        return len(request.prompt)
+    texts = [request.prompt] if request.prompt else [message.content for message in request.messages or ()]
+    return sum(len(text.encode()) // _BYTES_PER_TOKEN + 1 for text in texts)
+
+
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)

@@ -1,0 +1,115 @@
+"""A job that this worker has claimed: what the engine makes of it, turned into events for its log."""
+
+import time
+from typing import Any, NamedTuple
+
+from genq_engine import Job, Update
+from genq_engine.job import Ending
+from genq_protocol import Content, End, Event, JobFailed, Prefill, Result, Sampling, Started, Usage
+from genq_protocol.events import Error, parse_event
+from genq_protocol.result import sampled_ids
+from genq_protocol.store import layout, records
+
+
+class Claim(NamedTuple):
+    """One entry of the claim script's reply. Times are milliseconds."""
+
+    id: bytes
+    queue: bytes
+    data: bytes
+    base: int
+    crashes: int
+    age: int
+    ran: int
+    fingerprint: bytes
+    log: list[bytes]
+
+
+class Report(NamedTuple):
+    """One entry of the report script's call."""
+
+    id: str
+    execution: str
+    first_seq: int
+    events: list[str]
+    ending: str  # A finish reason, "failed" or "handed back"; empty while the job goes on.
+    outcome: list[str]
+
+
+class Assignment:
+    def __init__(self, claim: Claim, execution: str, worker: str) -> None:
+        self.id = claim.id.decode()
+        self.claim = claim
+        self.execution = execution
+        self.model, self.priority = layout.parse_queue_name(claim.queue.decode())
+        self.log: list[Event] = [parse_event(entry) for entry in claim.log]
+        self.job: Job | None = None
+        self.deadline: float | None = None
+        self.ending: Ending | None = None
+        self.handing_back = False
+        self._worker = worker
+        self._submitted = time.monotonic() - claim.age / 1000
+        self._stored = len(self.log)  # Events that Redis has confirmed.
+        # Progress not yet made into events. Steps that end while a report is in flight merge here.
+        self._prefilled: int | None = None
+        self._text = ""
+        self._token_ids: list[int] = []
+
+    @property
+    def usage(self) -> Usage:
+        return self.job.usage if self.job else Usage(completion_tokens=len(sampled_ids(self.log)))
+
+    def start(self, job: Job, revision: str | None, timeout: float | None) -> None:
+        self.job = job
+        if timeout:
+            self.deadline = time.monotonic() + timeout - self.claim.ran / 1000
+        self._add(
+            Started,
+            worker=self._worker,
+            attempt=self.claim.crashes + 1,
+            sampling=job.sampling,
+            prompt_tokens=job.prompt_tokens,
+            revision=revision,
+        )
+
+    def absorb(self, update: Update) -> None:
+        self._prefilled = update.prefilled or self._prefilled
+        self._text += update.text
+        self._token_ids += update.token_ids
+        self.ending = update.ending
+
+    def report(self) -> Report:
+        """Every event that is not yet confirmed, and how the job ends."""
+        if self._prefilled and self.job:
+            self._add(Prefill, done=self._prefilled, total=self.job.prompt_tokens)
+            self._prefilled = None
+        # Tokens that gave no text wait for some, so the log always ends where the text state can be rebuilt.
+        if self._text:
+            self._add(Content, text=self._text, token_ids=self._token_ids)
+            self._text, self._token_ids = "", []
+        events, ending, outcome = self.log[self._stored :], "handed back" if self.handing_back else "", []
+        if self.ending:
+            end, ending, outcome = self._end(self.ending)
+            events.append(end)
+        entries = [event.model_dump_json(exclude_none=True) for event in events]
+        return Report(self.id, self.execution, self.claim.base + self._stored + 1, entries, ending, outcome)
+
+    def confirm(self, report: Report) -> None:
+        self._stored += len(report.events)
+
+    def _end(self, ending: Ending) -> tuple[End, str, list[str]]:
+        """The end event stays out of `log`, since a cancel that got to Redis first replaces it."""
+        fields = self._next() | {"usage": self.usage, "token_ids": self._token_ids}
+        if isinstance(ending, JobFailed):
+            end = End(error=Error(code=ending.code, message=ending.message), **fields)
+            return end, "failed", records.outcome_fields(ending, self._worker)
+        end = End(finish_reason=ending, **fields)
+        result = Result.from_log([*self.log, end], self.model, Sampling())
+        return end, ending, records.outcome_fields(result, self._worker)
+
+    def _add(self, kind: type[Event], **fields: Any) -> None:
+        self.log.append(kind(**self._next(), **fields))
+
+    def _next(self) -> dict[str, Any]:
+        elapsed = round(time.monotonic() - self._submitted, 3)
+        return {"seq": self.claim.base + len(self.log) + 1, "elapsed": elapsed}

@@ -1,0 +1,40 @@
+"""A worker's calls to Redis. An outage is logged once and sat out."""
+
+import asyncio
+import time
+from typing import Any
+
+from structlog.typing import FilteringBoundLogger
+
+from genq_protocol import RedisUnavailable
+from genq_protocol.store import Store
+
+_RETRY_DELAY = 0.25
+
+
+class Link:
+    def __init__(self, store: Store, log: FilteringBoundLogger) -> None:
+        self._store = store
+        self._log = log
+        self._up_since: float | None = time.monotonic()
+
+    @property
+    def uptime(self) -> float:
+        return 0.0 if self._up_since is None else time.monotonic() - self._up_since
+
+    async def attempt(self, script: str, **arguments: Any) -> Any | None:
+        """None, after a pause, if the call failed. It may have run all the same."""
+        began = time.monotonic()
+        try:
+            reply = await self._store.run(script, **arguments)
+        except RedisUnavailable as error:
+            if self._up_since is not None:
+                self._log.warning("redis_unavailable", reason=str(error))
+            self._up_since = None
+            await asyncio.sleep(_RETRY_DELAY)
+            return None
+        if self._up_since is None:
+            self._log.info("redis_restored")
+        if self._up_since is None or time.monotonic() - began > 1:  # A stall is an outage too.
+            self._up_since = time.monotonic()
+        return reply

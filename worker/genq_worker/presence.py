@@ -1,0 +1,82 @@
+"""Keeps the worker on RQ's books, and puts back the jobs of workers that have gone silent."""
+
+from typing import Any
+
+from structlog.typing import FilteringBoundLogger
+
+from genq_protocol import JobFailed, WorkerInfo
+from genq_protocol.store import records
+from genq_protocol.store.bell import Bell
+from genq_worker.link import Link
+from genq_worker.roster import Roster
+from genq_worker.settings import WorkerSettings
+
+
+class Presence:
+    def __init__(self, settings: WorkerSettings, roster: Roster, link: Link, log: FilteringBoundLogger) -> None:
+        self._settings = settings
+        self._roster = roster
+        self._link = link
+        self._log = log
+        self._rq_fields = records.worker_fields(settings.name, settings.queues)
+        self._changed = Bell()
+        self._draining = False
+        self._stopping = False
+
+    def announce_draining(self) -> None:
+        self._draining = True
+        self._changed.ring()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._changed.ring()
+
+    async def run(self) -> None:
+        while not self._stopping:
+            await self._changed.wait(self._settings.renewal_interval)
+            await self._link.attempt("heartbeat", **self.heartbeat())
+            # After an outage every lease has lapsed, and their owners need a moment to renew them.
+            if self._link.uptime > self._settings.lease:
+                await self._reap()
+
+    def heartbeat(self) -> dict[str, Any]:
+        """The whole record each time, so that it returns if Redis loses it."""
+        settings, engine, endings = self._settings, self._roster.engine, self._roster.endings
+        info = WorkerInfo(
+            name=settings.name,
+            model=settings.model,
+            revision=engine.checkpoint.revision,
+            device=str(engine.runner.kernels.device),
+            dtype=str(engine.runner.kernels.dtype).removeprefix("torch."),
+            max_jobs=engine.scheduler.max_jobs,
+            max_context=engine.longest_job,
+            running=len(self._roster.assignments),
+            draining=self._draining,
+        )
+        fields = self._rq_fields | {
+            "state": "busy" if info.running else "idle",
+            "successful_job_count": endings["stop"] + endings["length"],
+            "failed_job_count": endings["failed"],
+            "genq_info": info.model_dump_json(),
+            "genq_slots": 0 if self._draining else info.max_jobs,
+            "genq_fingerprint": engine.checkpoint.fingerprint,
+        }
+        return {
+            "worker": settings.name,
+            "queues": settings.queues,
+            "fields": {name: str(value) for name, value in fields.items()},
+            "lifetime": 0 if self._stopping else settings.lease_ms,
+        }
+
+    async def _reap(self) -> None:
+        attempts = self._settings.attempts
+        failure = JobFailed("worker_lost", f"The job's worker died or fell silent, {attempts} times over.")
+        reaped = await self._link.attempt(
+            "reap",
+            lease=self._settings.lease_ms,
+            attempts=attempts,
+            error={"code": failure.code, "message": failure.message},
+            outcome=records.outcome_fields(failure, self._settings.name),
+        )
+        for job_id in reaped or ():
+            self._log.warning("lease_expired", job_id=job_id.decode())

@@ -1,0 +1,64 @@
+"""A Redis for one process alone: a real server on a unix socket if one is installed, else fakeredis."""
+
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+
+from redis.asyncio import BlockingConnectionPool
+
+from genq_protocol import RedisUnavailable
+from genq_protocol.store import Endpoint
+
+_START_TIMEOUT = 10
+# The shell stops the server when its standard input closes, which happens however this process ends.
+_SUPERVISOR = '"$@" & read -r _; kill $!; wait'
+
+
+def private_redis() -> AbstractContextManager[Endpoint]:
+    program = find_server()
+    return _real_endpoint(program) if program else nullcontext(fake_endpoint())
+
+
+def find_server() -> str | None:
+    return shutil.which("redis-server") or shutil.which("valkey-server")
+
+
+def fake_endpoint() -> Endpoint:
+    from fakeredis import FakeAsyncRedisConnection, FakeServer
+
+    pool = partial(BlockingConnectionPool, connection_class=FakeAsyncRedisConnection, server=FakeServer())
+    return Endpoint("fakeredis", pool)
+
+
+@contextmanager
+def run_server(program: str) -> Iterator[str]:
+    """Yields the URL of a server that keeps nothing on disk, in a folder that only this user can enter."""
+    with tempfile.TemporaryDirectory(prefix="genq-") as folder:
+        socket, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
+        options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--logfile", str(log)]
+        # Its own session keeps Ctrl-C from stopping it before the jobs have been cancelled.
+        with subprocess.Popen(
+            ["/bin/sh", "-c", _SUPERVISOR, "sh", program, *options],
+            stdin=subprocess.PIPE,
+            cwd=folder,
+            start_new_session=True,
+        ):
+            give_up = time.monotonic() + _START_TIMEOUT
+            while not socket.exists():
+                if time.monotonic() > give_up:
+                    reason = log.read_text().splitlines()[-1:] if log.exists() else []
+                    raise RedisUnavailable(" ".join([f"{program} did not start.", *reason]))
+                time.sleep(0.005)
+            yield f"unix://{quote(str(socket))}"
+
+
+@contextmanager
+def _real_endpoint(program: str) -> Iterator[Endpoint]:
+    with run_server(program) as url:
+        yield Endpoint.from_url(url)

@@ -1,0 +1,57 @@
+"""After every step, and on a timer: one round trip that publishes, renews leases and reads the cancel keys."""
+
+import time
+
+from genq_worker.link import Link
+from genq_worker.roster import Roster
+from genq_worker.settings import WorkerSettings
+
+_POLL_INTERVAL = 0.1  # Finds a cancel key that was set during a long step and not announced.
+
+
+class Reporter:
+    def __init__(self, settings: WorkerSettings, roster: Roster, link: Link) -> None:
+        self._settings = settings
+        self._roster = roster
+        self._link = link
+        self._next_renewal = 0.0
+        self._stopping = False
+
+    def stop_when_empty(self) -> None:
+        self._stopping = True
+        self._roster.has_news.ring()
+
+    async def run(self) -> None:
+        roster = self._roster
+        while roster.assignments or not self._stopping:
+            next_timeout = roster.stop_overdue() or _POLL_INTERVAL
+            await roster.has_news.wait(min(next_timeout, _POLL_INTERVAL, self._settings.renewal_interval))
+            roster.collect()
+            if roster.assignments:
+                await self._report()
+
+    async def _report(self) -> None:
+        roster, began = self._roster, time.monotonic()
+        assignments = list(roster.assignments.values())
+        reports = [assignment.report() for assignment in assignments]
+        renewing = began >= self._next_renewal
+        verdicts = await self._link.attempt(
+            "report",
+            reports=reports,
+            renew=self._settings.lease_ms if renewing else 0,
+            fingerprint=roster.engine.checkpoint.fingerprint,
+        )
+        if verdicts is None:
+            return
+        if renewing:
+            self._next_renewal = began + self._settings.renewal_interval
+        for assignment, report, verdict in zip(assignments, reports, verdicts, strict=True):
+            if roster.assignments.get(assignment.id) is not assignment:
+                continue
+            if verdict in (b"done", b"lost"):
+                roster.dismiss(assignment, report.ending if verdict == b"done" else "lost")
+                continue
+            if not report.ending:  # A report whose ending was refused wrote nothing.
+                assignment.confirm(report)
+            if verdict == b"cancel":
+                roster.stop(assignment, "cancelled")

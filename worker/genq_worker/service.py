@@ -1,0 +1,85 @@
+"""The worker: four loops around one engine, and the order in which they stop."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+from structlog.typing import FilteringBoundLogger
+
+from genq_engine import Engine
+from genq_protocol.store import Endpoint, Store
+from genq_worker.claimer import Claimer
+from genq_worker.link import Link
+from genq_worker.presence import Presence
+from genq_worker.reporter import Reporter
+from genq_worker.roster import Roster
+from genq_worker.settings import WorkerSettings
+
+
+class Worker:
+    def __init__(self, engine: Engine, endpoint: Endpoint, settings: WorkerSettings, log: FilteringBoundLogger) -> None:
+        self.ready = asyncio.Event()
+        self._settings = settings
+        self._log = log.bind(worker=settings.name)
+        self._store = Store(endpoint)
+        self._roster = Roster(engine, self._log)
+        link = Link(self._store, self._log)
+        self._claimer = Claimer(settings, self._roster, link)
+        self._reporter = Reporter(settings, self._roster, link)
+        self._presence = Presence(settings, self._roster, link, self._log)
+        self._stop_requested = asyncio.Event()
+        self._out_of_grace = asyncio.Event()
+
+    def request_stop(self) -> None:
+        """The first call lets running jobs finish for a while. A second hands them back at once."""
+        (self._out_of_grace if self._stop_requested.is_set() else self._stop_requested).set()
+
+    async def run(self) -> None:
+        """Serve until asked to stop. If a loop fails it raises, and the jobs' leases lapse."""
+        channels, name, subscriptions = self._store.channels, self._settings.name, self._store.subscriptions
+        queues = [channels["queued"] + queue for queue in self._settings.queues]
+        try:
+            await self._store.run("heartbeat", **self._presence.heartbeat())
+            with (
+                subscriptions.listen(queues, lambda *_: self._roster.has_room.ring()),
+                subscriptions.listen([channels["cancels"] + name], lambda *_: self._roster.has_news.ring()),
+                subscriptions.listen([channels["commands"] + name], self._obey),
+            ):
+                await self._serve()
+        finally:
+            await self._store.close()
+        self._log.info("worker_stopped")
+
+    async def _serve(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._roster.stepper.run(), name="step")
+            tasks.create_task(self._presence.run(), name="heartbeat")
+            claiming = tasks.create_task(self._claimer.run(), name="claim")
+            reporting = tasks.create_task(self._reporter.run(), name="report")
+            self._log.info("worker_ready", model=self._settings.model, redis=self._store.label)
+            self.ready.set()
+
+            await self._stop_requested.wait()
+            self._log.info("worker_draining", jobs=len(self._roster.assignments), grace=self._settings.grace)
+            self._presence.announce_draining()
+            self._claimer.stop()
+            await claiming
+            self._reporter.stop_when_empty()
+            impatient = tasks.create_task(self._out_of_grace.wait(), name="grace")
+            await asyncio.wait([reporting, impatient], timeout=self._settings.grace, return_when="FIRST_COMPLETED")
+            self._roster.stepper.stop()
+            self._roster.hand_back()
+            # If Redis is away for longer than a lease, the jobs come back without our help.
+            await asyncio.wait([reporting], timeout=self._settings.lease)
+            impatient.cancel()
+            reporting.cancel()
+            self._presence.stop()
+
+    def _obey(self, _channel: str, message: bytes | None) -> None:
+        """Commands from RQ's own tools."""
+        with suppress(ValueError, TypeError, KeyError):
+            command = json.loads(message or b"")
+            if command["command"] == "shutdown":
+                self.request_stop()
+            elif command["command"] in ("stop-job", "stop-execution"):
+                self._roster.stop(self._roster.assignments[command["job_id"]], "cancelled")

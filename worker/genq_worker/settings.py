@@ -1,0 +1,34 @@
+"""What a worker is, apart from its engine."""
+
+import re
+import secrets
+import socket
+from dataclasses import dataclass, field
+
+from genq_protocol import PRIORITIES
+from genq_protocol.store import layout
+
+
+def _new_name() -> str:
+    return f"{re.sub(r'[^A-Za-z0-9-]', '-', socket.gethostname())}-{secrets.token_hex(4)}"
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    model: str  # The name that producers ask for.
+    name: str = field(default_factory=_new_name)
+    lease: float = 4.0  # Seconds of silence after which its jobs go to another worker.
+    grace: float = 25.0  # Seconds that running jobs get to finish once it is told to stop.
+    attempts: int = 3
+
+    @property
+    def queues(self) -> list[str]:
+        return [layout.queue_name(self.model, priority) for priority in PRIORITIES]
+
+    @property
+    def lease_ms(self) -> int:
+        return round(self.lease * 1000)
+
+    @property
+    def renewal_interval(self) -> float:
+        return self.lease / 4
