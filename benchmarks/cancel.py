@@ -4,14 +4,14 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
-from typing import Any
+from contextlib import aclosing
 from uuid import uuid4
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.targets.base import PATIENCE
 from benchmarks.targets.request import sampling_for
 from benchmarks.workloads import Job, random_tokens
-from genq import AsyncClient, AsyncJob
+from genq import AsyncClient, AsyncJob, Event
 
 OTHER_JOBS = 63
 LONG_PROMPT = 8_000
@@ -65,11 +65,12 @@ class _Trial:
         job = Job(random_tokens(self._rng, 32), max_tokens=4096)
         return await self._start(job, lambda event: event.type == "content", "any text")
 
-    async def _start(self, job: Job, until: Callable[[Any], bool], awaited: str) -> AsyncJob:
+    async def _start(self, job: Job, until: Callable[[Event], bool], awaited: str) -> AsyncJob:
         handle = await self._client.submit(job.prompt, sampling=sampling_for(job), group=self.group)
-        async for event in handle.stream(idle_timeout=PATIENCE):
-            if until(event):
-                return handle
+        async with aclosing(handle.stream(idle_timeout=PATIENCE)) as events:
+            async for event in events:
+                if until(event):
+                    return handle
         await handle.result()  # Raises the cause if the job failed.
         raise BenchmarkError(f"cancel: a job ended without an event for {awaited}")
 
@@ -83,5 +84,5 @@ class _Trial:
         return seconds
 
 
-def _is_deep_in_prefill(event: Any) -> bool:
+def _is_deep_in_prefill(event: Event) -> bool:
     return event.type == "prefill" and 0 < event.total - event.done <= LEFT_TO_PREFILL

@@ -31,5 +31,5 @@ class ClientTarget:
             events = [event async for event in handle.stream(idle_timeout=PATIENCE)]
         end = events[-1]
         if end.error:
-            raise BenchmarkError(f"{self.name}: a job failed: {end.error}")
+            raise BenchmarkError(f"{self.name}: a job failed: {end.error.message}")
         return TokenCounts(end.usage.prompt_tokens, end.usage.completion_tokens)

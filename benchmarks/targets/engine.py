@@ -7,7 +7,7 @@ from benchmarks.targets.base import TokenCounts
 from benchmarks.targets.request import sampling_for
 from benchmarks.workloads import Workload
 from genq_engine import Engine, EngineSettings
-from genq_protocol import Request
+from genq_protocol import JobFailed, Request
 
 
 class EngineTarget:
@@ -31,6 +31,8 @@ class EngineTarget:
             engine.step()
             for update in engine.take_updates():
                 written[update.job_id] += len(update.token_ids)
+                if isinstance(update.ending, JobFailed):
+                    raise update.ending
                 if update.ending is not None:
                     running -= 1
         return [TokenCounts(len(job.prompt), written[job_id]) for job_id, job in jobs.items()]
