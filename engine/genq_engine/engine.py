@@ -1,6 +1,7 @@
 """The engine's step: schedule, run, record."""
 
 import threading
+import uuid
 from collections.abc import Sequence
 from typing import Self
 
@@ -106,8 +107,7 @@ class Engine:
         if not job.running:  # Cancelled while the model ran.
             return
         if token_id == NO_TOKEN:
-            self._end(job, update, JobFailed("non_finite_logits", "The model's logits were NaN or infinite."))
-            self.scheduler.pool.forget_idle()  # Its earlier chunks may have cached the NaN.
+            self._isolate_or_fail(job)
             return
         self.scheduler.pool.mark_written(job.sequence, chunk.length)
         if job.prefilled < job.sequence.computed <= job.prompt_tokens:
@@ -120,6 +120,18 @@ class Engine:
                 return
         if update.token_ids or update.prefilled:
             self._updates.append(update)
+
+    def _isolate_or_fail(self, job: Job) -> None:
+        """A NaN can reach earlier tokens of its chunk, and so a prefix that other jobs share.
+
+        A job is therefore blamed only once it has made the NaN again from blocks that are all its own.
+        """
+        if job.isolated:
+            self._end(job, Update(job.id), JobFailed("non_finite_logits", "The model's logits were NaN or infinite."))
+        else:
+            self.scheduler.pool.release(job.sequence)
+            job.sequence.cache_scope, job.isolated = uuid.uuid4().hex, True
+        self.scheduler.pool.forget_idle()
 
     def _end(self, job: Job, update: Update, ending: Ending) -> None:
         update.text += job.output.finish()

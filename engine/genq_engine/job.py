@@ -31,6 +31,7 @@ class Job(Schedulable):
     stop_ids: frozenset[int]
     output: OutputText
     prefilled: int = 0  # The furthest it has been: preemption does not set it back.
+    isolated: bool = False  # It met a NaN, and is being recomputed apart from the prefix cache.
 
     @property
     def completion_tokens(self) -> int:

@@ -21,9 +21,7 @@ def test_a_target_that_ran_fewer_jobs_is_compared_by_rate():
 
 def test_speeds_are_medians_with_a_range_and_long_is_in_seconds():
     timings = {"batch": {"genq": rounds(1, 10, 2)}, "long": {"genq": rounds(1, 10, 2)}}
-    assert cells(report.speed_table(timings, ["genq"])) == {
-        "genq": ["50.0 (10.0-100.0)", "2.00 s (1.00-10.00)"]
-    }
+    assert cells(report.speed_table(timings, ["genq"])) == {"genq": ["50.0 (10.0-100.0)", "2.00 s (1.00-10.00)"]}
 
 
 def test_the_fastest_peer_is_chosen_by_workload_and_is_never_our_own_engine():

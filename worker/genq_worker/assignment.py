@@ -87,7 +87,8 @@ class Assignment:
         if self._text:
             self._add(Content, text=self._text, token_ids=self._token_ids)
             self._text, self._token_ids = "", []
-        events, ending, outcome = self.log[self._stored :], "handed back" if self.handing_back else "", []
+        events, ending = self.log[self._stored :], "handed back" if self.handing_back else ""
+        outcome: list[str] = []
         if self.ending:
             end, ending, outcome = self._end(self.ending)
             events.append(end)

@@ -31,6 +31,9 @@ class Claimer:
 
     async def run(self) -> None:
         while not self._stopping:
+            if not self._roster.engine.room(PRIORITIES[0]).is_open:  # The turn below must not be spent on no room.
+                await self._roster.has_room.wait(_POLL_INTERVAL)
+                continue
             if not self._until_turn:
                 await self._claim([next(self._turns)], most=1)
                 self._until_turn = LOW_PRIORITY_TURN - 1
@@ -44,7 +47,7 @@ class Claimer:
         offers = []
         for priority in priorities:
             room = engine.room(priority)
-            if room.jobs <= 0 or room.prefill_tokens <= 0:
+            if not room.is_open:
                 break
             queue = layout.queue_name(settings.model, priority)
             offers.append(room._asdict() | {"queue": queue, "jobs": min(room.jobs, most)})

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +46,8 @@ def in_background(worker: "Worker", when_stopped: Callable[[], None] = lambda: N
     serving = loop.start(worker.run())
     serving.add_done_callback(lambda _: when_stopped())
     try:
-        wait([serving, loop.start(worker.ready.wait())], return_when=FIRST_COMPLETED)
+        ready: Future[Any] = loop.start(worker.ready.wait())
+        wait([serving, ready], return_when=FIRST_COMPLETED)
         yield
     finally:
         loop.run(request_stop())

@@ -32,8 +32,10 @@ class Presence:
         self._changed.ring()
 
     async def run(self) -> None:
-        while not self._stopping:
+        registered = True
+        while registered:
             await self._changed.wait(self._settings.renewal_interval)
+            registered = not self._stopping
             await self._link.attempt("heartbeat", **self.heartbeat())
             # After an outage every lease has lapsed, and their owners need a moment to renew them.
             if self._link.uptime > self._settings.lease:

@@ -59,7 +59,7 @@ def _load(settings: EngineSettings, device: torch.device) -> tuple[Checkpoint, A
     guards.check_tokenizer(tokenizer)
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         settings.model,
         dtype=getattr(torch, settings.dtype) if settings.dtype else _default_dtype(config, device),
         attn_implementation=ATTENTION_NAME,
@@ -67,6 +67,7 @@ def _load(settings: EngineSettings, device: torch.device) -> tuple[Checkpoint, A
         output_loading_info=True,
         **source,
     )
+    model, report = loaded
     guards.check_weights(model, report["missing_keys"])
 
     generation = model.generation_config.to_dict()

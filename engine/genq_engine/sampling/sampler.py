@@ -96,7 +96,7 @@ class Sampler:
 
 
 def _columns(rows: list[_Row], like: Tensor) -> tuple[Tensor, ...]:
-    return torch.tensor(rows, dtype=torch.float32, device=like.device).split(1, dim=1)
+    return torch.tensor(rows, dtype=torch.float32, device=like.device)[:, :, None].unbind(1)
 
 
 def _draw_ranked(best: Tensor, ids: Tensor, rows: list[_Row], total: Tensor | None = None) -> Tensor:

@@ -47,6 +47,10 @@ class Room(NamedTuple):
     cache_tokens: int
     prefill_tokens: int
 
+    @property
+    def is_open(self) -> bool:
+        return self.jobs > 0 and self.prefill_tokens > 0
+
 
 class Scheduler(Generic[JobT]):
     def __init__(self, pool: BlockPool, max_jobs: int, chunk_size: int) -> None:

@@ -23,7 +23,7 @@ class CpuKernels(Kernels):
         self.activation_dtype = dtype if self._use_onednn else torch.float32
 
     def use_threads(self, threads: int) -> None:
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
         super().use_threads(threads)
 
     def new_cache(self, layer: AttentionLayer, blocks: int) -> LayerCache:

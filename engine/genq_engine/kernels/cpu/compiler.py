@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -14,19 +15,25 @@ from genq_engine.kernels.cpu.simd import fetch_add
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Sums may be reordered so that loops vectorise, but NaN and infinity must keep their meaning.
-_OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+_compile: Any = partial(numba.njit, fastmath={"contract"}, error_model="numpy", no_cfunc_wrapper=True)
 _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
 def routine(function: Function) -> Function:
     """Called from compiled code only."""
-    return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    return cast(Function, _compile(function, no_cpython_wrapper=True))
 
 
 def inlined(function: Function) -> Function:
     """A routine that is always merged into its caller, so that vectors stay in registers and constants fold."""
-    return cast(Function, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS))
+    return cast(Function, _compile(function, no_cpython_wrapper=True, forceinline=True))
+
+
+def reduction(function: Function) -> Function:
+    """An inlined routine whose sums may be reordered, so that its loop can be vectorised."""
+    return cast(
+        Function, _compile(function, no_cpython_wrapper=True, forceinline=True, fastmath={"contract", "reassoc"})
+    )
 
 
 def kernel(task: Callable[..., None]) -> Callable[..., None]:
@@ -40,7 +47,7 @@ def kernel(task: Callable[..., None]) -> Callable[..., None]:
     names["_draw_tasks"] = routine(_copy(_draw_tasks, names, f"{task.__name__}_tasks"))
     # Its cache notices edits only to this file, so the name covers the others.
     launch = _copy(_launch, names, f"{task.__name__}_{_SOURCES.hexdigest()[:12]}")
-    compiled = numba.njit(launch, parallel=True, cache=True, **_OPTIONS)
+    compiled = _compile(launch, parallel=True, cache=True)
     return lambda *arguments: compiled(torch.get_num_threads(), *arguments)
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from genq_engine.kernels.batch import Norm
-from genq_engine.kernels.cpu.compiler import inlined, kernel
+from genq_engine.kernels.cpu.compiler import inlined, kernel, reduction
 from genq_engine.kernels.cpu.simd import Pointer, exp, pointer, read, write
 from genq_engine.kernels.cpu.tensors import FLOAT32, LIKE, ROW_GRAIN, Like
 
@@ -25,12 +25,17 @@ def gate(gate_up: Tensor) -> Tensor:
     return out
 
 
+@reduction
+def _sum_of_squares(x: Pointer, size: int) -> np.float32:
+    total = np.float32(0)
+    for i in range(size):
+        total += x[i] * x[i]
+    return total
+
+
 @inlined
 def rms_norm(target: Pointer, x: Pointer, weight: Pointer, epsilon: float, size: int) -> None:
-    squares = np.float32(0)
-    for i in range(size):
-        squares += x[i] * x[i]
-    scale = np.float32(1 / np.sqrt(squares / size + epsilon))
+    scale = np.float32(1 / np.sqrt(_sum_of_squares(x, size) / size + epsilon))
     for i in range(size):
         write(target + i, x[i] * scale * weight[i])
 

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils
+from numba.core import types as numba_types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+types: Any = numba_types  # Its stubs leave out most of what an extension needs.
 Pointer = Any
 Vector = Any
 
@@ -27,7 +29,7 @@ _F32, _I32, _I16 = ir.FloatType(), ir.IntType(32), ir.IntType(16)
 _VECTOR = ir.VectorType(_F32, LANES)
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class _VectorType(numba_types.Type):
     def __init__(self) -> None:
         super().__init__(name=f"genq_float32x{LANES}")
 
@@ -176,6 +178,7 @@ def exp(builder: Any, x: Any) -> Any:
     power = builder.fmul(x, _filled(floats, 1 / np.log(2)))
     power = builder.select(builder.fcmp_ordered(">", power, _filled(floats, 126)), _filled(floats, 126), power)
     # Adding 1.5 * 2**23 rounds to a whole number and leaves it in the low bits, here with the exponent's bias.
+    # It relies on LLVM keeping the order of additions, which is why `reassoc` is not among our options.
     rounder = _filled(floats, 1.5 * 2**23 + 127)
     rounded = builder.fadd(power, rounder)
     fraction = builder.fsub(power, builder.fsub(rounded, rounder))
@@ -212,7 +215,7 @@ def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
     return builder.atomic_rmw("add", builder.inttoptr(address, amount.type.as_pointer()), amount, "monotonic")
 
 
-@type_callable(operator.add)
+@type_callable(operator.add)  # type: ignore[untyped-decorator]
 def _type_of_sum(_context: Any) -> Any:
     def of(a: Any, b: Any) -> Any:
         return a if a == b == _vector or (isinstance(a, types.CPointer) and b in types.signed_domain) else None
@@ -220,11 +223,11 @@ def _type_of_sum(_context: Any) -> Any:
     return of
 
 
-@lower_builtin(operator.add, types.CPointer, types.Integer)
+@lower_builtin(operator.add, types.CPointer, types.Integer)  # type: ignore[untyped-decorator]
 def _advance_pointer(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
     return builder.gep(values[0], values[1:])
 
 
-@lower_builtin(operator.add, _VectorType, _VectorType)
+@lower_builtin(operator.add, _VectorType, _VectorType)  # type: ignore[untyped-decorator]
 def _add_vectors(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
     return builder.fadd(*values)

@@ -1,0 +1,63 @@
+import os
+
+import pytest
+
+from genq_worker.loading import prepare_openmp
+
+prepare_openmp()
+
+from genq import Client  # noqa: E402
+from genq_protocol.store import Endpoint  # noqa: E402
+from genq_worker import private_redis  # noqa: E402
+from tests.support.fleet import MODEL, Fleet, RawRedis  # noqa: E402
+from tests.support.models import save_tiny  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _no_genq_variables(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("GENQ_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"), num_key_value_heads=2, max_position_embeddings=8192)
+
+
+@pytest.fixture
+def redis_program():
+    if program := private_redis.find_server():
+        return program
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+
+
+@pytest.fixture
+def redis_url(redis_program):
+    with private_redis.run_server(redis_program) as url:
+        yield url
+
+
+@pytest.fixture(params=["fakeredis", "redis-server"])
+def endpoint(request):
+    if request.param == "fakeredis":
+        return private_redis.fake_endpoint()
+    return Endpoint.from_url(request.getfixturevalue("redis_url"))
+
+
+@pytest.fixture
+def client(endpoint):
+    with Client(endpoint, model=MODEL) as client:
+        yield client
+
+
+@pytest.fixture
+def fleet(endpoint, tiny):
+    with Fleet(endpoint, tiny) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def redis(endpoint):
+    redis = RawRedis(endpoint)
+    yield redis
+    redis.close()

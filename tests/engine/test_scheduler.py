@@ -1,0 +1,185 @@
+"""The scheduler and block pool, with a pretend model that notes which prefix each cache slot holds."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from genq_engine.scheduling.block_pool import BlockPool
+from genq_engine.scheduling.scheduler import Schedulable, Scheduler
+from genq_engine.scheduling.sequence import Sequence
+
+BLOCK = 4
+HIGH, NORMAL, LOW = range(3)
+
+
+class Bench:
+    def __init__(self, blocks=64, max_jobs=8, chunk_size=16):
+        self.pool = BlockPool(blocks, BLOCK)
+        self.scheduler = Scheduler(self.pool, max_jobs, chunk_size)
+        self.final_length = {}
+        self.endings = Counter()
+        self.tokens_computed = 0
+        self._slots = {}
+
+    def add(self, prompt, new_tokens=1, rank=NORMAL, scope=None):
+        job = Schedulable(sequence=Sequence(list(prompt), scope), rank=rank)
+        self.final_length[job] = len(prompt) + new_tokens
+        self.scheduler.add(job)
+        return job
+
+    def end(self, job):
+        self.scheduler.remove(job)
+        self.endings[job] += 1
+
+    def step(self, cancel_midway=()):
+        chunks = self.scheduler.schedule()
+        assert bool(chunks) == bool(self.scheduler.jobs), "deadlock"
+        assert sum(job.running for job in self.scheduler.jobs) <= self.scheduler.max_jobs
+        assert sum(c.length for c in chunks if not c.job.decoding) <= self.scheduler.chunk_size
+        for chunk in chunks:
+            self._forward(chunk.job.sequence, chunk.length)
+        for job in cancel_midway:
+            self.end(job)
+        for chunk in chunks:
+            job = chunk.job
+            if job.running:
+                self.pool.mark_written(job.sequence, chunk.length)
+                assert chunk.samples == (job.sequence.pending == 0)
+                if chunk.samples:
+                    job.sequence.token_ids.append(sum(job.sequence.token_ids) % 3)
+                    if len(job.sequence.token_ids) == self.final_length[job]:
+                        self.end(job)
+        self.pool.audit(job.sequence for job in self.scheduler.jobs)
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.scheduler.jobs:
+                return
+            self.step()
+        raise AssertionError("livelock")
+
+    def _forward(self, sequence, length):
+        self.tokens_computed += length
+        for position in range(sequence.computed + length):
+            slot = (sequence.blocks[position // BLOCK], position % BLOCK)
+            meaning = (sequence.cache_scope, sequence.token_ids[: position + 1])
+            if position >= sequence.computed:
+                self._slots[slot] = meaning
+            assert self._slots[slot] == meaning, "a job would read another prefix's keys"
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_arrivals_and_cancels_leak_nothing_and_end_each_job_once(seed):
+    rng = random.Random(seed)
+    blocks = rng.randint(2, 16)
+    bench = Bench(blocks, max_jobs=rng.randint(1, 6), chunk_size=rng.choice([1, 2, 8, 32]))
+    stems = [rng.choices(range(3), k=blocks * BLOCK) for _ in range(2)]
+    for _ in range(80):
+        for _ in range(rng.choice([0, 0, 0, 1, 3])):
+            total = rng.randint(2, blocks * BLOCK)
+            length = rng.randint(1, total - 1)
+            shared = rng.randint(0, length)
+            prompt = rng.choice(stems)[:shared] + rng.choices(range(3), k=length - shared)
+            bench.add(prompt, total - length, rng.randrange(3), rng.choice([None, None, "other"]))
+        if bench.scheduler.jobs and rng.random() < 0.15:
+            bench.end(rng.choice(bench.scheduler.jobs))
+        if rng.random() < 0.03:
+            bench.pool.forget_idle()
+        bench.step(cancel_midway=[job for job in bench.scheduler.jobs if rng.random() < 0.02])
+    bench.finish()
+    assert bench.endings == Counter(bench.final_length.keys())
+    assert bench.pool.free == blocks
+
+
+def test_a_long_prompt_does_not_stall_a_decoding_job():
+    bench = Bench()
+    talker = bench.add([1, 2], new_tokens=50)
+    bench.step()
+    long = bench.add(range(100))
+    for step in range(1, 6):
+        bench.step()
+        assert (len(talker.sequence.token_ids), long.sequence.computed) == (3 + step, 16 * step)
+
+
+def test_jobs_that_arrive_together_compute_their_prefix_once():
+    bench = Bench(chunk_size=256)
+    jobs = [bench.add([*range(40), 100 + n]) for n in range(5)]
+    bench.finish()
+    assert bench.tokens_computed == 40 + 5
+    assert [job.cached_tokens for job in jobs] == [0, 40, 40, 40, 40]
+
+
+def test_generated_tokens_are_reused_and_the_last_prompt_token_never_is():
+    bench = Bench()
+    first = bench.add(range(6), new_tokens=11)
+    bench.finish()
+    next_turn, exact = bench.add(first.sequence.token_ids), bench.add(first.sequence.token_ids[:16])
+    bench.finish()
+    assert (next_turn.cached_tokens, exact.cached_tokens) == (16, 12)
+
+
+def test_a_prompt_dropped_before_its_forward_pass_leaves_nothing_to_reuse():
+    bench = Bench()
+    dropped = bench.add(range(13))
+    bench.scheduler.schedule()
+    bench.end(dropped)
+    again = bench.add(range(13))
+    bench.finish()
+    assert again.cached_tokens == 0
+
+
+def test_equal_hashes_and_other_scopes_reuse_nothing():
+    one, other = [0, 1, 2, 3, 9], [2**61 - 1, 1, 2, 3, 9]
+    assert hash(tuple(one[:BLOCK])) == hash(tuple(other[:BLOCK]))
+    bench = Bench()
+    bench.add(one)
+    bench.finish()
+    jobs = [bench.add(other), bench.add(one, scope="a"), bench.add(one, scope="b"), bench.add(one)]
+    bench.finish()
+    assert [job.cached_tokens for job in jobs] == [0, 0, 0, 4]
+
+
+def test_cancelling_a_waiting_job_that_matches_a_prefix_leaves_the_counts_alone():
+    bench = Bench(max_jobs=1)
+    bench.add(range(12), new_tokens=3)
+    bench.step()
+    bench.step()
+    before = bench.pool.free
+    waiting = bench.add([*range(12), 7])
+    bench.scheduler.schedule()
+    assert len(bench.pool.cached_prefix(waiting.sequence)) == 3
+    bench.end(waiting)
+    assert bench.pool.free == before
+
+
+def test_the_least_urgent_job_is_preempted_when_blocks_run_out():
+    bench = Bench(blocks=6)
+    low, high = bench.add([1] * 4, 16, LOW), bench.add([2] * 4, 16, HIGH)
+    while not bench.scheduler.preemptions:
+        bench.step()
+    assert high.running and not low.running
+
+
+def test_an_urgent_job_preempts_and_a_flood_of_them_starves_nobody():
+    bench = Bench(max_jobs=2)
+    background = [bench.add([n], 20, rank) for n, rank in enumerate([LOW, NORMAL])]
+    bench.step()
+    urgent = bench.add([9], 2, HIGH)
+    bench.step()
+    assert urgent.running
+    for _ in range(200):
+        while len(bench.scheduler.jobs) < 6:
+            bench.add([9], 2, HIGH)
+        bench.step()
+    assert [bench.endings[job] for job in background] == [1, 1]
+
+
+def test_room_counts_less_urgent_work_and_cached_prefixes_as_free():
+    bench = Bench(blocks=10, max_jobs=2, chunk_size=16)
+    bench.add(range(14), 10, LOW)
+    bench.step()
+    assert bench.scheduler.room(HIGH) == (2, 40, 32)
+    assert bench.scheduler.room(LOW) == (1, 20, 32)
+    bench.add([*range(12), 50, 51], 1, LOW)
+    assert bench.scheduler.room(LOW) == (0, 12, 30)

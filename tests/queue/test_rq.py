@@ -1,0 +1,91 @@
+"""Our jobs and workers, seen through RQ's own classes."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from redis import Redis
+from rq import Queue, SimpleWorker, Worker
+from rq.command import send_stop_job_command
+from rq.job import Job
+from rq.serializers import JSONSerializer
+from rq.suspension import resume, suspend
+
+from tests.support.fleet import MODEL, eventually
+
+pytestmark = pytest.mark.parametrize("endpoint", ["redis-server"], indirect=True)
+
+QUEUE = f"genq:{MODEL}:normal"
+
+
+@pytest.fixture
+def rq(redis_url):
+    with Redis.from_url(redis_url) as connection:
+        yield {"connection": connection, "serializer": JSONSerializer}
+
+
+def test_rq_sees_the_worker_its_jobs_and_their_results(client, fleet, rq, redis_url):
+    worker = fleet.start(writes="abc", gated=True)
+    jobs = [client.submit("secret"), client.submit("b")]
+    eventually(lambda: Queue(QUEUE, **rq).started_job_registry.count == 2)
+    (seen,) = Worker.all(**rq)
+    record = Job.fetch(jobs[0].id, **rq)
+    assert (seen.name, record.worker_name, record.get_status()) == (worker.name, worker.name, "started")
+    assert [execution.worker_name for execution in record.get_executions()] == [worker.name]
+    assert "secret" not in record.description
+    info = subprocess.run([sys.executable, "-m", "rq.cli", "info", "-u", redis_url], capture_output=True, text=True)
+    assert worker.name in info.stdout and "2 executing" in info.stdout
+    worker.gate.open()
+    result = jobs[0].result()
+    assert Job.fetch(jobs[0].id, **rq).return_value() == result.model_dump(mode="json")
+
+
+def test_ended_jobs_leave_the_keys_and_fields_that_rqs_own_worker_does(client, fleet, rq):
+    connection = rq["connection"]
+
+    def layout():
+        keys = {key.decode() for key in connection.keys("rq:*") if not re.match(rb"rq:(worker|clean)", key)}
+        fields = {
+            job_id: {name: value for name, value in connection.hgetall(f"rq:job:{job_id}").items() if value}
+            for job_id in ("good", "bad")
+        }
+        return keys, {
+            job_id: (record[b"status"], {name for name in record if not name.startswith((b"genq_", b"last_heart"))})
+            for job_id, record in fields.items()
+        }
+
+    queue = Queue(QUEUE, **rq)
+    queue.enqueue("math.sqrt", 4, job_id="good", result_ttl=99, failure_ttl=99)
+    queue.enqueue("math.sqrt", -4, job_id="bad", result_ttl=99, failure_ttl=99)
+    SimpleWorker([queue], **rq).work(burst=True)
+    theirs = layout()
+    connection.flushall()
+    with fleet.start(writes="abc"):
+        list(client.as_completed([client.submit("a", job_id="good"), client.submit([999], job_id="bad")]))
+    assert layout() == theirs
+    assert "invalid_token_id" in Job.fetch("bad", **rq).latest_result().exc_string
+
+
+def test_a_plain_rq_queue_can_enqueue_and_suspension_holds(client, fleet, rq):
+    suspend(rq["connection"])
+    fleet.start(writes="abc")
+    job = client.job(Queue(QUEUE, **rq).enqueue("genq.generate", kwargs={"prompt": "Hi"}).id)
+    with pytest.raises(TimeoutError):
+        job.result(timeout=0.5)
+    resume(rq["connection"])
+    assert job.result().text == "abc"
+
+
+@pytest.mark.parametrize("tool", ["cancel", "stop"])
+def test_readers_learn_that_rq_ended_a_job(client, fleet, rq, tool):
+    worker = fleet.start(writes="abc", gated=True)
+    job = client.submit("a")
+    worker.gate.wait_until_held()
+    if tool == "cancel":
+        Job.fetch(job.id, **rq).cancel()
+    else:
+        eventually(lambda: rq["connection"].pubsub_channels("rq:pubsub:*"))
+        send_stop_job_command(job_id=job.id, **rq)
+    assert job.result().finish_reason == "cancelled"
+    eventually(lambda: not worker.engine.busy)

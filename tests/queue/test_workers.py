@@ -1,0 +1,178 @@
+"""Who takes which job, and what happens when a worker leaves."""
+
+import json
+import pickle
+import zlib
+from collections import Counter
+
+import pytest
+
+from genq import JobFailed, Request, Sampling
+from genq_protocol.request import LOW_PRIORITY_TURN
+from tests.support.engines import load, random_ids
+from tests.support.fleet import MODEL, eventually, wait_for_text
+from tests.support.models import save_tiny
+
+
+def running(client):
+    return sum(queue.running for queue in client.queues())
+
+
+def test_a_worker_runs_many_jobs_in_one_step_and_takes_no_more_than_it_can(client, fleet, tiny):
+    worker = fleet.start(load(tiny, max_jobs=5), writes="abc", gated=True)
+    jobs = client.submit_many([Request(prompt="a")] * 8)
+    eventually(lambda: len(worker.engine.scheduler.jobs) == 5)
+    worker.gate.allow(2)
+    for job in jobs[:5]:
+        wait_for_text(job, "a")
+    assert [job.status() for job in jobs] == ["running"] * 5 + ["queued"] * 3
+    worker.gate.open()
+    assert {job.result().text for job in jobs} == {"abc"}
+
+
+@pytest.mark.parametrize("limit", [{"chunk_size": 64}, {"kv_cache_tokens": 320}], ids=str)
+def test_a_prompt_that_cannot_start_yet_is_left_for_a_new_worker(client, fleet, tiny, limit):
+    first = fleet.start(load(tiny, **limit), writes="abc", gated=True)
+    client.submit(random_ids(200, 1))
+    first.gate.wait_until_held()
+    left = client.submit(random_ids(200, 2))
+    second = fleet.start(writes="abc")
+    assert left.result().worker == second.name
+
+
+def test_two_workers_share_a_burst_and_neither_runs_another_models_job(client, fleet):
+    workers = [fleet.start(writes="ours", gated=True) for _ in range(2)]
+    stranger = fleet.start(writes="theirs", model="other")
+    jobs = client.submit_many([Request(prompt="a")] * 10)
+    eventually(lambda: running(client) == 10)
+    for worker in workers:
+        worker.gate.open()
+    assert Counter(job.result().worker for job in jobs).keys() == {worker.name for worker in workers}
+    assert client.submit("a", model="other").result().worker == stranger.name
+    assert sorted(worker.model for worker in client.workers()) == ["other", MODEL, MODEL]
+
+
+def test_urgent_jobs_go_first_and_the_others_keep_a_share(client, fleet, tiny):
+    priorities = ["low", "normal", *["high"] * 3 * LOW_PRIORITY_TURN]
+    jobs = client.submit_many(Request(prompt="a", priority=priority) for priority in priorities)
+    engine, order = load(tiny, max_jobs=1), []
+    add = engine.add
+    engine.add = lambda job: (order.append(job.id), add(job))
+    fleet.start(engine, writes="")
+    list(client.as_completed(jobs))
+    assert [order.index(job.id) for job in jobs[:3]] == [LOW_PRIORITY_TURN - 1, 2 * LOW_PRIORITY_TURN - 1, 0]
+
+
+def test_a_step_longer_than_the_lease_loses_no_job(client, fleet, redis):
+    slow = fleet.start(writes="abc", gated=True, lease=1)
+    job = client.submit("a")
+    slow.gate.wait_until_held()
+    fleet.start(writes="abc", lease=1)
+    first_lease = redis.zscore("genq:leases", job.id)
+    eventually(lambda: redis.zscore("genq:leases", job.id) > first_lease + 2500)
+    slow.gate.open()
+    assert (job.result().worker, job.result().attempts) == (slow.name, 1)
+
+
+def silence(worker):
+    """From now on the worker's calls never reach Redis, until the function returned is called."""
+    link = worker.service._reporter._link
+    store, link._store = link._store, type(link._store)(worker.endpoint)
+    link._store.closed = True
+    return lambda: setattr(link, "_store", store)
+
+
+def test_a_silent_workers_job_goes_on_elsewhere_and_its_late_writes_are_refused(client, fleet):
+    first = fleet.start(writes="ozone", gated=True, lease=1)
+    job = client.submit("a", sampling=Sampling(stop="ozzy"))
+    first.gate.wait_until_held()
+    next(job.stream())
+    wake = silence(first)
+    first.gate.allow(3)
+    second = fleet.start(writes="othere", gated=True, lease=1)
+    second.gate.allow(2)
+    wait_for_text(job, "ot")
+    wake()
+    eventually(lambda: not first.engine.busy)
+    second.gate.open()
+    result = job.result()
+    assert ("".join(job.text()), result.attempts, result.worker) == ("othere", 2, second.name)
+
+
+def test_a_job_that_keeps_losing_its_worker_fails(client, fleet):
+    first = fleet.start(gated=True, lease=0.5)
+    job = client.submit("a")
+    first.gate.wait_until_held()
+    wake = silence(first)
+    fleet.start(model="bystander", lease=0.5, attempts=1)
+    with pytest.raises(JobFailed) as failure:
+        job.result()
+    assert failure.value.code == "worker_lost"
+    wake()
+
+
+def test_a_stopped_worker_hands_back_its_jobs_and_the_seeded_text_goes_on(client, fleet):
+    first = fleet.start(gated=True)
+    job = client.submit("a", sampling=Sampling(max_tokens=300, ignore_eos=True))
+    first.gate.allow(20)
+    next(job.text())
+    first.hand_back()
+    behind = client.submit("b", sampling=Sampling(max_tokens=1))
+    assert (job.status(), client.workers()) == ("queued", [])
+    fleet.start()
+    result = job.result()
+    assert result.token_ids == client.submit("a", sampling=result.sampling).result().token_ids
+    assert ([event.type for event in job.stream()].count("started"), result.attempts) == (2, 1)
+    assert behind.result().finish_reason == "length"
+
+
+def test_other_weights_never_continue_a_text(client, fleet, tmp_path):
+    old = fleet.start(writes="old", gated=True)
+    job = client.submit("a")
+    old.gate.allow(1)
+    wait_for_text(job, "o")
+    old.hand_back()
+    fleet.start(load(save_tiny(tmp_path, seed=5)), writes="new")
+    with pytest.raises(JobFailed) as failure:
+        job.result()
+    assert failure.value.code == "model_changed"
+    assert job.retry().result().text == "new"
+
+
+def test_a_newer_formats_job_is_left_on_the_queue(client, fleet, redis):
+    newer = client.submit("a")
+    redis.hset(f"rq:job:{newer.id}", "genq_format", 2)
+    fleet.start(writes="abc")
+    assert (client.submit("b").result().text, newer.status()) == ("abc", "queued")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pickle.dumps(("os.getcwd", None, (), {})),
+        b'["os.getcwd", null, [], {}]',
+        b'["genq.generate", null, [], 7]',
+        b"{",
+    ],
+)
+def test_junk_on_the_queue_fails_alone(client, fleet, redis, data):
+    junk = client.submit("a")
+    redis.hset(f"rq:job:{junk.id}", "data", zlib.compress(data))
+    redis.lpush(f"rq:queue:genq:{MODEL}:normal", "no such job", b"\xff")
+    fleet.start(writes="abc")
+    assert client.submit("b").result().text == "abc"
+    with pytest.raises(JobFailed) as failure:
+        junk.result()
+    assert failure.value.code == "invalid_request"
+
+
+def test_logs_are_json_with_ids_and_hold_no_text(client, capfd, fleet):
+    with fleet.start(writes="secret answer") as worker:
+        jobs = [client.submit("secret prompt"), client.submit(messages=[{"role": "judge", "content": "secret"}])]
+        list(client.as_completed(jobs))
+    output = capfd.readouterr().err
+    records = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert "secret" not in output
+    assert {record["worker"] for record in records} == {worker.name}
+    outcomes = {record["job_id"]: record["outcome"] for record in records if record["event"] == "job_left"}
+    assert outcomes == {jobs[0].id: "stop", jobs[1].id: "failed"}

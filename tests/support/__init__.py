@@ -1,0 +1,1 @@
+"""Models, engines and workers for tests to use."""
