@@ -167,7 +167,7 @@ def test_every_key_of_an_ended_job_expires_and_none_of_a_queued_one(client, flee
         jobs = [client.submit(prompt, group="g") for prompt in ("finishes", [999])]
         jobs.append(client.submit("a", model="unserved", queue_timeout=0.01, group="g"))
         list(client.as_completed(jobs))
-    lifetimes = {key: redis.ttl(key) for key in redis.keys() if key != b"rq:queues"}
+    lifetimes = {key: redis.ttl(key) for key in redis.keys("*") if key != b"rq:queues"}
     assert all(86_000 < seconds <= 86_401 for seconds in lifetimes.values()), lifetimes
     waiting = client.submit("a", group="g")
     assert redis.ttl(f"rq:job:{waiting.id}") == redis.ttl("genq:group:g") == -1

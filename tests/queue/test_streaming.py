@@ -159,7 +159,7 @@ async def test_the_async_client_has_the_same_interface(endpoint, fleet):
     async with AsyncClient(endpoint, model=MODEL) as client:
         job = await client.submit("Hi", group="g")
         assert "".join([piece async for piece in job.text()]) == (await job.result()).text == ANSWER
-        assert [event.seq async for event in (await client.job(job.id)).stream(after=1)][0] == 2
+        assert (await anext((await client.job(job.id)).stream(after=1))).seq == 2
         assert (await job.status(), await client.cancel(job.id)) == ("finished", False)
         many = await client.submit_many([Request(prompt="a", group="g")] * 3)
         assert {done async for done in client.as_completed(many)} == set(many)

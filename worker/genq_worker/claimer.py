@@ -62,7 +62,6 @@ class Claimer:
             lease=settings.lease_ms,
             fingerprint=engine.checkpoint.fingerprint,
             slots=engine.scheduler.max_jobs,
-            running=len(self._roster.assignments),
             longest=engine.longest_job,
         )
         left_for_others, claims = reply or (False, [])

@@ -35,9 +35,9 @@ class _VectorType(numba_types.Type):
 
 
 @register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+        super().__init__(manager, numba_type, _VECTOR)  # type: ignore[no-untyped-call]
 
 
 _vector = _VectorType()
@@ -215,7 +215,7 @@ def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
     return builder.atomic_rmw("add", builder.inttoptr(address, amount.type.as_pointer()), amount, "monotonic")
 
 
-@type_callable(operator.add)  # type: ignore[untyped-decorator]
+@type_callable(operator.add)
 def _type_of_sum(_context: Any) -> Any:
     def of(a: Any, b: Any) -> Any:
         return a if a == b == _vector or (isinstance(a, types.CPointer) and b in types.signed_domain) else None

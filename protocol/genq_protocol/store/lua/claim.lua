@@ -6,6 +6,8 @@ local COURTESY = 100  -- How long a new job is left for a less busy worker.
 
 if redis.call('EXISTS', KEY.suspended) == 1 then return {0, {}} end
 
+local running = redis.call('SCARD', KEY.worker .. call.worker .. ':executions')
+
 -- How many more jobs would bring this worker level with the others, and which weights they have.
 local function survey(queue)
     local jobs, slots, fingerprints = redis.call('LLEN', KEY.queue .. queue), 0, {}
@@ -17,7 +19,7 @@ local function survey(queue)
             fingerprints[fields[2]] = true
         end
     end
-    return math.ceil(jobs * call.slots / math.max(slots, call.slots)) - call.running, fingerprints
+    return math.ceil(jobs * call.slots / math.max(slots, call.slots)) - running, fingerprints
 end
 
 local function take(job)
@@ -55,7 +57,7 @@ for _, offer in ipairs(call.offers) do
             and (job.fingerprint == call.fingerprint or not fingerprints[job.fingerprint]) then
             local size = number(job.size)
             -- A prompt that looks too long for us is taken at once, so that it fails and holds up nobody.
-            local fits = size <= offer.cache_tokens or size >= call.longest or call.running + #claims == 0
+            local fits = size <= offer.cache_tokens or size >= call.longest or running + #claims == 0
             if not fits then return {0, claims} end
             if #claims >= share and now - number(job.queued) < COURTESY then return {1, claims} end
             claims[#claims + 1] = take(job)
