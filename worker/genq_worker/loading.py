@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from genq_engine import Engine
 
 # How long an idle OpenMP thread spins before it sleeps: enough to bridge the gap between two kernels. The
-# default is a hundred times that, which starves the other thread whenever another process wants a core.
-_SPIN_COUNT = "3000"
+# default is thirty times that, which starves the other thread whenever another process wants a core.
+_SPIN_COUNT = "10000"
 
 
 def prepare_openmp() -> None:
