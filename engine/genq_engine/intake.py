@@ -16,8 +16,8 @@ from genq_protocol import PRIORITIES, JobFailed, Request
 class Intake:
     def __init__(self, checkpoint: Checkpoint, max_context: int, cache_tokens: int) -> None:
         self._checkpoint = checkpoint
-        self._encoder = PromptEncoder(checkpoint.tokenizer)
         self.longest = min(max_context, cache_tokens)
+        self._encoder = PromptEncoder(checkpoint.tokenizer, self.longest)
         self._limited_by = "context" if max_context <= cache_tokens else "KV cache"
 
     def prepare(self, job_id: str, request: Request, written: abc.Sequence[int]) -> Job:

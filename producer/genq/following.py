@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 OUTAGE_PATIENCE = 60.0
 _RETRY_DELAY = 0.25
+_SHORTEST_CALL = 1.0  # Even `timeout=0` gives Redis this long to answer.
 _POLL_INTERVAL = 0.5
 _POLLS_PER_SECOND = 500  # For the whole client, however many jobs it follows.
 _MOST_UNREAD = 256
@@ -39,10 +40,17 @@ class _Deadline:
     def restart(self) -> None:
         self._at = time.monotonic() + self._seconds
 
+    @property
+    def left(self) -> float:
+        return self._at - time.monotonic()
+
+    def missed(self) -> TimeoutError:
+        return TimeoutError(f"{self._what} within {self._seconds:g} s. Nothing was cancelled.")
+
     def remaining(self) -> float:
         """Raises once the time is up."""
-        if (left := self._at - time.monotonic()) <= 0:
-            raise TimeoutError(f"{self._what} within {self._seconds:g} s. Nothing was cancelled.")
+        if (left := self.left) <= 0:
+            raise self.missed()
         return left
 
 
@@ -67,7 +75,10 @@ class _Waiter:
         give_up = time.monotonic() + OUTAGE_PATIENCE
         while True:
             try:
-                return await call()
+                async with asyncio.timeout(max(self.deadline.left, _SHORTEST_CALL)):
+                    return await call()
+            except TimeoutError:
+                raise self.deadline.missed() from None
             except RedisUnavailable:
                 if self._store.closed or not self._store.ever_reached or time.monotonic() > give_up:
                     raise
@@ -126,11 +137,11 @@ class _Cursor:
 
     async def _replay(self) -> list[Event]:
         log = await self._waiter.read_log(self._job_id, self._seq)
-        if self._last_entry is None:
-            self._seq = max(self._seq, log.base)
+        if self._last_entry is None and self._seq in (0, log.base):
+            self._seq = log.base
         elif log.base >= self._seq:
             raise JobConflict(f"Job {self._job_id} was retried while it was being read. Read it from the start.")
-        elif log.entries[:1] != [self._last_entry]:
+        elif self._last_entry and log.entries[:1] != [self._last_entry]:
             raise JobFailed("log_lost", f"Redis no longer holds the events already read from job {self._job_id}.")
         events = self._accept(log.entries)
         self.ended |= bool(log.ended)

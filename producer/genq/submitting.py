@@ -4,10 +4,11 @@ import asyncio
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypedDict
 
 from genq.inspecting import list_workers
-from genq_protocol import JobConflict, Message, Priority, Request, Sampling
+from genq_protocol import JobConflict, Message, Priority, RedisUnavailable, Request, Sampling
 from genq_protocol.store import Store, layout, records
 
 # Redis serves nobody else while a script runs, so one call carries only so much.
@@ -61,7 +62,8 @@ class Submitter:
         for batch in batches[1:]:  # A conflict anywhere must stop the first batch too.
             await self._send(batch, check_only=True)
         unserved = {model for batch in batches for model in await self._send(batch)}
-        await self._warn(unserved - self._warned_of)
+        with suppress(RedisUnavailable):  # The jobs are queued, so the caller must get their ids.
+            await self._warn(unserved - self._warned_of)
         return [job.id for job in jobs]
 
     def _encode(self, request: Request) -> _NewJob:

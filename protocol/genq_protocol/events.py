@@ -2,12 +2,23 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
+from genq_protocol.errors import JobFailed
 from genq_protocol.sampling import Sampling
 from genq_protocol.schema import Output
 
 FinishReason = Literal["stop", "length", "cancelled", "timeout"]
+
+
+def _known_fields(sampling: object) -> object:
+    if isinstance(sampling, dict):
+        return {name: value for name, value in sampling.items() if name in Sampling.model_fields}
+    return sampling
+
+
+# A worker echoes every setting that it knows, which may be more than its reader does.
+UsedSampling = Annotated[Sampling, BeforeValidator(_known_fields)]
 
 
 class Usage(Output):
@@ -32,7 +43,7 @@ class Started(_Event):
     type: Literal["started"] = "started"
     worker: str
     attempt: int
-    sampling: Sampling
+    sampling: UsedSampling
     prompt_tokens: int
     revision: str | None = None
 
@@ -63,4 +74,11 @@ class End(_Event):
 
 Event = Started | Prefill | Content | End
 
-parse_event = TypeAdapter[Event](Annotated[Event, Field(discriminator="type")]).validate_json
+_EVENT = TypeAdapter[Event](Annotated[Event, Field(discriminator="type")])
+
+
+def parse_event(entry: bytes) -> Event:
+    try:
+        return _EVENT.validate_json(entry)
+    except ValidationError:  # Its message would quote the answer.
+        raise JobFailed("internal_error", "The job's log has an entry that this genq cannot read.") from None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from genq_protocol.errors import JobFailed
-from genq_protocol.events import Content, End, Event, FinishReason, Started, Usage
+from genq_protocol.events import Content, End, Event, FinishReason, Started, Usage, UsedSampling
 from genq_protocol.sampling import Sampling
 from genq_protocol.schema import Output
 
@@ -24,7 +24,7 @@ class Result(Output):
     finish_reason: FinishReason
     usage: Usage
     timings: Timings
-    sampling: Sampling
+    sampling: UsedSampling
     model: str
     revision: str | None
     attempts: int

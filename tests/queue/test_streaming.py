@@ -1,12 +1,14 @@
 """Events and results, as readers see them."""
 
 import asyncio
+import json
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from genq import AsyncClient, Client, JobConflict, JobFailed, JobNotFound, RedisUnavailable, Request, Sampling
+from genq_protocol.events import parse_event
 from genq_protocol.store import Endpoint
 from tests.support.engines import load
 from tests.support.fleet import MODEL, eventually, wait_for_text
@@ -117,8 +119,23 @@ def test_a_reader_that_missed_a_retry_does_not_splice_two_texts(client, fleet, m
     job.cancel()
     job.result()
     job.retry()
-    with pytest.raises(JobConflict, match="retried"):
-        next(text)
+    for reader in text, job.stream(after=3):
+        with pytest.raises(JobConflict, match="retried"):
+            next(reader)
+
+
+def test_a_newer_workers_extra_fields_are_skipped():
+    started = {"type": "started", "seq": 1, "elapsed": 0, "worker": "w", "attempt": 1, "prompt_tokens": 1, "new": 1}
+    assert parse_event(json.dumps(started | {"sampling": {"top_k": 3, "new": 1}})).sampling == Sampling(top_k=3)
+
+
+@only_real_redis
+def test_a_stalled_redis_does_not_hold_a_reader_past_its_timeout(client, redis):
+    job = client.submit("a")
+    redis.client_pause(60_000, all=False)
+    with pytest.raises(TimeoutError):
+        job.result(timeout=0.1)
+    redis.client_unpause()
 
 
 def test_a_job_that_the_model_refuses_fails_alone_with_its_cause(client, fleet, tiny):
@@ -126,6 +143,7 @@ def test_a_job_that_the_model_refuses_fails_alone_with_its_cause(client, fleet, 
     good = client.submit("Hi")
     for fields, code, cause in [
         ({"prompt": "x" * 100_000}, "prompt_too_long", "100001 tokens.*holds 64"),
+        ({"prompt": "x" * 20_000_000}, "prompt_too_long", "in its first 131072 characters"),
         ({"prompt": [1, 259]}, "invalid_token_id", "259 in prompt"),
         ({"prompt": "a", "sampling": Sampling(stop_token_ids=[999])}, "invalid_token_id", "999 in stop_token_ids"),
         ({"messages": [{"role": "judge", "content": "a"}]}, "chat_template_error", "unknown role"),

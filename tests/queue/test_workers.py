@@ -18,6 +18,12 @@ def running(client):
     return sum(queue.running for queue in client.queues())
 
 
+def recording_starts(engine):
+    add, order = engine.add, []
+    engine.add = lambda job: (order.append(job.id), add(job))
+    return engine, order
+
+
 def test_a_worker_runs_many_jobs_in_one_step_and_takes_no_more_than_it_can(client, fleet, tiny):
     worker = fleet.start(load(tiny, max_jobs=5), writes="abc", gated=True)
     jobs = client.submit_many([Request(prompt="a")] * 8)
@@ -55,12 +61,21 @@ def test_two_workers_share_a_burst_and_neither_runs_another_models_job(client, f
 def test_urgent_jobs_go_first_and_the_others_keep_a_share(client, fleet, tiny):
     priorities = ["low", "normal", *["high"] * 3 * LOW_PRIORITY_TURN]
     jobs = client.submit_many(Request(prompt="a", priority=priority) for priority in priorities)
-    engine, order = load(tiny, max_jobs=1), []
-    add = engine.add
-    engine.add = lambda job: (order.append(job.id), add(job))
+    engine, order = recording_starts(load(tiny, max_jobs=1))
     fleet.start(engine, writes="")
     list(client.as_completed(jobs))
-    assert [order.index(job.id) for job in jobs[:3]] == [LOW_PRIORITY_TURN - 1, 2 * LOW_PRIORITY_TURN - 1, 0]
+    low, normal, high = (order.index(job.id) for job in jobs[:3])
+    assert high == 0 and LOW_PRIORITY_TURN - 1 <= low < normal < 3 * LOW_PRIORITY_TURN
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_a_flood_of_normal_jobs_does_not_starve_a_low_one(client, fleet, tiny, slots):
+    low = client.submit("a", priority="low")
+    flood = client.submit_many([Request(prompt="a")] * 3 * LOW_PRIORITY_TURN)
+    engine, order = recording_starts(load(tiny, max_jobs=slots))
+    fleet.start(engine, writes="abc")
+    list(client.as_completed([low, *flood]))
+    assert order.index(low.id) < 2 * LOW_PRIORITY_TURN
 
 
 def test_a_step_longer_than_the_lease_loses_no_job(client, fleet, redis):
@@ -126,13 +141,18 @@ def test_a_stopped_worker_hands_back_its_jobs_and_the_seeded_text_goes_on(client
     assert behind.result().finish_reason == "length"
 
 
-def test_other_weights_never_continue_a_text(client, fleet, tmp_path):
+@pytest.mark.parametrize("new_weights_held_it_first", [False, True])
+def test_other_weights_never_continue_a_text(client, fleet, tmp_path, new_weights_held_it_first):
+    new_weights, job = save_tiny(tmp_path, seed=5), client.submit("a")
+    if new_weights_held_it_first:
+        first = fleet.start(load(new_weights), writes="🎉", gated=True)
+        next(job.stream())
+        first.hand_back()
     old = fleet.start(writes="old", gated=True)
-    job = client.submit("a")
     old.gate.allow(1)
     wait_for_text(job, "o")
     old.hand_back()
-    fleet.start(load(save_tiny(tmp_path, seed=5)), writes="new")
+    fleet.start(load(new_weights), writes="new")
     with pytest.raises(JobFailed) as failure:
         job.result()
     assert failure.value.code == "model_changed"
@@ -140,8 +160,8 @@ def test_other_weights_never_continue_a_text(client, fleet, tmp_path):
 
 
 def test_a_newer_formats_job_is_left_on_the_queue(client, fleet, redis):
-    newer = client.submit("a")
-    redis.hset(f"rq:job:{newer.id}", "genq_format", 2)
+    for newer in client.submit_many([Request(prompt="a")] * 70):
+        redis.hset(f"rq:job:{newer.id}", "genq_format", 2)
     fleet.start(writes="abc")
     assert (client.submit("b").result().text, newer.status()) == ("abc", "queued")
 
@@ -158,12 +178,27 @@ def test_a_newer_formats_job_is_left_on_the_queue(client, fleet, redis):
 def test_junk_on_the_queue_fails_alone(client, fleet, redis, data):
     junk = client.submit("a")
     redis.hset(f"rq:job:{junk.id}", "data", zlib.compress(data))
-    redis.lpush(f"rq:queue:genq:{MODEL}:normal", "no such job", b"\xff")
+    redis.lpush(f"rq:queue:genq:{MODEL}:normal", "no such job", b"\xff", "no-hash")
+    redis.set("rq:job:no-hash", 1)
     fleet.start(writes="abc")
     assert client.submit("b").result().text == "abc"
     with pytest.raises(JobFailed) as failure:
         junk.result()
     assert failure.value.code == "invalid_request"
+
+
+@pytest.mark.parametrize("entry", ["secret {", '{"type": "unheard of", "text": "secret"}', '{"token_ids": 5}'])
+def test_a_damaged_log_fails_its_job_alone_and_can_still_be_cancelled(client, fleet, redis, entry):
+    damaged, cancelled = client.submit("a"), client.submit("a")
+    for job in damaged, cancelled:
+        redis.rpush(f"genq:log:{job.id}", entry)
+    assert cancelled.cancel()
+    fleet.start(writes="abc")
+    assert client.submit("b").result().text == "abc"
+    with pytest.raises(JobFailed, match="cannot read") as failure:
+        damaged.result()
+    assert damaged.status() == "failed" and "secret" not in str(failure.value)
+    assert damaged.retry().result().text == "abc"
 
 
 def test_logs_are_json_with_ids_and_hold_no_text(client, capfd, fleet):

@@ -1,6 +1,7 @@
 """The `genq` command and embedded mode, with real processes."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 import genq_worker
 from genq import Client, RedisUnavailable, Sampling
 from genq.cli import main
+from genq_worker.private_redis import run_server
 from tests.support.engines import generate, greedy, load
 from tests.support.fleet import MODEL, eventually
 from tests.support.models import save_tiny
@@ -87,6 +89,14 @@ def test_embedded_mode_runs_jobs_and_leaves_no_process(request, monkeypatch, tin
         assert client.submit("Hi", sampling=greedy(8)).result().text == generate(load(tiny), "Hi", greedy(8)).text
         client.submit("left running", sampling=greedy(8000))
     assert psutil.Process().children(recursive=True) == before
+
+
+def test_the_private_server_stops_although_a_forked_child_lives_on(redis_program):
+    with ExitStack() as outer:
+        with run_server(redis_program) as url:
+            outer.enter_context(multiprocessing.get_context("fork").Pool(1))
+        with Client(url) as client, pytest.raises(RedisUnavailable):
+            client.workers()
 
 
 def test_an_embedded_worker_that_fails_leaves_nobody_waiting(monkeypatch, tiny):

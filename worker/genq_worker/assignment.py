@@ -42,11 +42,15 @@ class Assignment:
         self.claim = claim
         self.execution = execution
         self.model, self.priority = layout.parse_queue_name(claim.queue.decode())
-        self.log: list[Event] = [parse_event(entry) for entry in claim.log]
         self.job: Job | None = None
         self.deadline: float | None = None
         self.ending: Ending | None = None
         self.handing_back = False
+        try:
+            self.log = [parse_event(entry) for entry in claim.log]
+        except JobFailed as failure:
+            self.log, self.ending = [], failure
+        self._base = claim.base + len(claim.log) - len(self.log)
         self._worker = worker
         self._submitted = time.monotonic() - claim.age / 1000
         self._stored = len(self.log)  # Events that Redis has confirmed.
@@ -93,7 +97,7 @@ class Assignment:
             end, ending, outcome = self._end(self.ending)
             events.append(end)
         entries = [event.model_dump_json(exclude_none=True) for event in events]
-        return Report(self.id, self.execution, self.claim.base + self._stored + 1, entries, ending, outcome)
+        return Report(self.id, self.execution, self._base + self._stored + 1, entries, ending, outcome)
 
     def confirm(self, report: Report) -> None:
         self._stored += len(report.events)
@@ -105,6 +109,8 @@ class Assignment:
             end = End(error=Error(code=ending.code, message=ending.message), **fields)
             return end, "failed", records.outcome_fields(ending, self._worker)
         end = End(finish_reason=ending, **fields)
+        if ending in ("cancelled", "timeout"):  # RQ keeps no outcome for these.
+            return end, ending, []
         result = Result.from_log([*self.log, end], self.model, Sampling())
         return end, ending, records.outcome_fields(result, self._worker)
 
@@ -113,4 +119,4 @@ class Assignment:
 
     def _next(self) -> dict[str, Any]:
         elapsed = round(time.monotonic() - self._submitted, 3)
-        return {"seq": self.claim.base + len(self.log) + 1, "elapsed": elapsed}
+        return {"seq": self._base + len(self.log) + 1, "elapsed": elapsed}

@@ -24,6 +24,7 @@ class Claimer:
         self._stopping = False
         self._until_turn = LOW_PRIORITY_TURN - 1
         self._turns = cycle(reversed(PRIORITIES[1:]))
+        self._turn = next(self._turns)
 
     def stop(self) -> None:
         self._stopping = True
@@ -31,13 +32,11 @@ class Claimer:
 
     async def run(self) -> None:
         while not self._stopping:
-            if not self._roster.engine.room(PRIORITIES[0]).is_open:  # The turn below must not be spent on no room.
-                await self._roster.has_room.wait(_POLL_INTERVAL)
-                continue
-            if not self._until_turn:
-                await self._claim([next(self._turns)], most=1)
-                self._until_turn = LOW_PRIORITY_TURN - 1
-            claimed, left_for_others = await self._claim(PRIORITIES, most=self._until_turn)
+            # This gets less urgent jobs off their queues. The scheduler sees that they then advance.
+            if self._until_turn <= 0 and self._roster.engine.room(self._turn).is_open:
+                await self._claim([self._turn], most=1)
+                self._turn, self._until_turn = next(self._turns), LOW_PRIORITY_TURN - 1
+            claimed, left_for_others = await self._claim(PRIORITIES, most=max(1, self._until_turn))
             self._until_turn -= claimed
             if not claimed:
                 await self._roster.has_room.wait(_COURTESY_INTERVAL if left_for_others else _POLL_INTERVAL)

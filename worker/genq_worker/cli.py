@@ -41,7 +41,11 @@ def run(
     model: Model = DEMO_MODEL,
     chat: Annotated[
         bool | None,
-        typer.Option("--chat/--raw", help="Answer the prompt, or continue it. Default: chat if the model can."),
+        typer.Option(
+            "--chat/--raw",
+            envvar="GENQ_CHAT",
+            help="Answer the prompt, or continue it. Default: chat if the model can.",
+        ),
     ] = None,
     revision: Revision = None,
     device: Device = None,

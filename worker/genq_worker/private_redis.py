@@ -16,7 +16,7 @@ from genq_protocol import RedisUnavailable
 from genq_protocol.store import Endpoint
 
 _START_TIMEOUT = 10
-# The shell stops the server when its standard input closes, which happens however this process ends.
+# The shell stops the server at a line of input or the end of it, which comes however this process ends.
 _SUPERVISOR = '"$@" & read -r _; kill $!; wait'
 
 
@@ -43,12 +43,13 @@ def run_server(program: str) -> Iterator[str]:
         socket, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
         options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--logfile", str(log)]
         # Its own session keeps Ctrl-C from stopping it before the jobs have been cancelled.
-        with subprocess.Popen(
+        supervisor = subprocess.Popen(
             ["/bin/sh", "-c", _SUPERVISOR, "sh", program, *options],
             stdin=subprocess.PIPE,
             cwd=folder,
             start_new_session=True,
-        ):
+        )
+        try:
             give_up = time.monotonic() + _START_TIMEOUT
             while not socket.exists():
                 if time.monotonic() > give_up:
@@ -56,6 +57,8 @@ def run_server(program: str) -> Iterator[str]:
                     raise RedisUnavailable(" ".join([f"{program} did not start.", *reason]))
                 time.sleep(0.005)
             yield f"unix://{quote(str(socket))}"
+        finally:
+            supervisor.communicate(b"\n")  # Closing the pipe is not enough while a forked child holds it.
 
 
 @contextmanager

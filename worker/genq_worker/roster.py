@@ -64,6 +64,7 @@ class Roster:
 
     def stop_overdue(self) -> float | None:
         """Returns the seconds until the next job runs out of time."""
+        self.collect()  # A job may have ended in time and not yet have said so.
         now, waits = time.monotonic(), []
         for assignment in self.assignments.values():
             if assignment.deadline and not assignment.ending:

@@ -4,19 +4,35 @@ from typing import Any
 
 from genq_protocol import JobFailed, Message, Request
 
+_SLICE = 2**17
+
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, longest: int) -> None:
         self._tokenizer = tokenizer
+        self._longest = longest
 
     def encode(self, request: Request) -> list[int]:
         if request.messages is not None:
-            return self._tokenize(self._render(request.messages), add_special_tokens=False)
+            return self._encode_text(self._render(request.messages), add_special_tokens=False)
         if isinstance(request.prompt, str):
             # Text that the caller has already templated brings its own BOS.
             bos = self._tokenizer.bos_token
-            return self._tokenize(request.prompt, not (bos and request.prompt.startswith(bos)))
+            return self._encode_text(request.prompt, not (bos and request.prompt.startswith(bos)))
         return list(request.prompt or ())
+
+    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Tokenising takes hundreds of bytes a character, so a huge text is first counted a slice at a time."""
+        counted = 0
+        for start in range(0, len(text) - _SLICE, _SLICE):
+            counted += len(self._tokenize(text[start : start + _SLICE], False))
+            if counted > 2 * self._longest:  # The margin covers tokens that a cut splits.
+                raise JobFailed(
+                    "prompt_too_long",
+                    f"The prompt is too long: it has about {counted} tokens in its first {start + _SLICE} "
+                    f"characters, and the worker has room for {self._longest}.",
+                )
+        return self._tokenize(text, add_special_tokens)
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL, so a huge prompt does not stall the engine's thread.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, Self
 
-from redis import RedisError
+from redis import RedisError, ResponseError
 from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
 from redis.asyncio.connection import parse_url
 from redis.commands.core import AsyncScript
@@ -41,7 +41,8 @@ class Endpoint:
                 "and any special characters in a password should be percent-encoded."
             ) from None
         label = parts.get("path") or f"{parts.get('host', 'localhost')}:{parts.get('port', 6379)}"
-        return cls(label, lambda **options: BlockingConnectionPool(**options | parts))
+        parts = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT} | parts
+        return cls(label, lambda **required: BlockingConnectionPool(**parts | required))
 
 
 class Store:
@@ -51,8 +52,7 @@ class Store:
         pool = endpoint.open_pool(
             max_connections=_MOST_CONNECTIONS,
             timeout=None,
-            socket_timeout=_TIMEOUT,
-            socket_connect_timeout=_TIMEOUT,
+            decode_responses=False,
             protocol=2,
         )
         self.label = endpoint.label
@@ -77,6 +77,8 @@ class Store:
         command.add_done_callback(self._settled)
         try:
             reply = await asyncio.shield(command)
+        except ResponseError as error:
+            raise RedisUnavailable(f"Redis at {self.label} refused the call: {error}") from error
         except (RedisError, OSError) as error:
             raise RedisUnavailable(f"Redis at {self.label} is unavailable: {error}") from error
         self.ever_reached = True

@@ -1,7 +1,7 @@
 -- Take jobs from the first of `call.offers` whose queue has any. An offer is a queue and the room for it.
 -- Returns {1 if a job was left for another worker for now, {claim, ...}}.
 
-local LOOK_AHEAD = 64
+local LOOK_AHEAD = 2000  -- Entries that one call will pass over or clear away.
 local COURTESY = 100  -- How long a new job is left for a less busy worker.
 
 if redis.call('EXISTS', KEY.suspended) == 1 then return {0, {}} end
@@ -44,27 +44,36 @@ local function take(job)
 end
 
 local claims = {}
-for _, offer in ipairs(call.offers) do
-    local ids = redis.call('LRANGE', KEY.queue .. offer.queue, 0, LOOK_AHEAD - 1)
-    local share, fingerprints
-    if #ids > 0 then share, fingerprints = survey(offer.queue) end
-    for _, id in ipairs(ids) do
-        if #claims >= offer.jobs or offer.prefill_tokens <= 0 then return {0, claims} end
+
+-- Returns 'empty' if the queue has nothing more for us, 'full' or 'courtesy'.
+local function fill(offer)
+    local key, passed_over = KEY.queue .. offer.queue, 0
+    if redis.call('EXISTS', key) == 0 then return 'empty' end
+    local share, fingerprints = survey(offer.queue)
+    for _ = 1, LOOK_AHEAD do
+        if #claims >= offer.jobs or offer.prefill_tokens <= 0 then return 'full' end
+        local id = redis.call('LINDEX', key, passed_over)
+        if not id then break end
         local job = settle(id)
         if not job or job.status ~= 'queued' or job.queue ~= offer.queue then
-            redis.call('LREM', KEY.queue .. offer.queue, 1, id)
-        elseif number(job.format) <= FORMAT
-            and (job.fingerprint == call.fingerprint or not fingerprints[job.fingerprint]) then
+            redis.call('LREM', key, 1, id)
+        elseif number(job.format) > FORMAT or (job.fingerprint ~= call.fingerprint and fingerprints[job.fingerprint]) then
+            passed_over = passed_over + 1
+        else
             local size = number(job.size)
             -- A prompt that looks too long for us is taken at once, so that it fails and holds up nobody.
-            local fits = size <= offer.cache_tokens or size >= call.longest or running + #claims == 0
-            if not fits then return {0, claims} end
-            if #claims >= share and now - number(job.queued) < COURTESY then return {1, claims} end
+            if size > offer.cache_tokens and size < call.longest and running + #claims > 0 then return 'full' end
+            if #claims >= share and now - number(job.queued) < COURTESY then return 'courtesy' end
             claims[#claims + 1] = take(job)
             offer.cache_tokens = offer.cache_tokens - size
             offer.prefill_tokens = offer.prefill_tokens - size
         end
     end
-    if #claims > 0 then break end
+    return 'empty'
+end
+
+for _, offer in ipairs(call.offers) do
+    local stopped_by = fill(offer)
+    if stopped_by ~= 'empty' or #claims > 0 then return {stopped_by == 'courtesy' and 1 or 0, claims} end
 end
 return {0, claims}

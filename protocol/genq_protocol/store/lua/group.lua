@@ -5,6 +5,11 @@ local members = {}
 for index = 1, #page[2], 2 do
     local id = page[2][index]
     local fields = redis.call('HMGET', KEY.job .. id, 'created_at', 'genq_group')
-    if fields[2] == call.group then members[#members + 1] = {fields[1], id} end
+    if fields[2] == call.group then
+        members[#members + 1] = {fields[1], id}
+    else  -- It expired, or one of RQ's tools deleted it.
+        redis.call('ZREM', KEY.group .. call.group, id)
+    end
 end
+tidy(KEY.group .. call.group)
 return {page[1], members}

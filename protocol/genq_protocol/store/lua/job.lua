@@ -22,10 +22,10 @@ for _, name in ipairs(FIELDS) do STORED[#STORED + 1] = 'genq_' .. name end
 
 local function number(value) return tonumber(value or 0) end
 
--- nil for an unknown id, and for an RQ job on a queue that is not ours.
+-- nil for an unknown id, a key that is no hash, and an RQ job on a queue that is not ours.
 local function load(id)
     if not id:find('^[%w_-]+$') then return nil end
-    local values = redis.call('HMGET', KEY.job .. id, unpack(STORED))
+    local values = redis.pcall('HMGET', KEY.job .. id, unpack(STORED))
     if not values[2] or values[2]:sub(1, #QUEUE_PREFIX) ~= QUEUE_PREFIX then return nil end
     local job = {id = id, key = KEY.job .. id, status = values[1], queue = values[2], worker = values[3]}
     for index, name in ipairs(FIELDS) do job[name] = values[index + 3] end
@@ -138,9 +138,11 @@ end
 local function end_here(job, ending, outcome)
     local usage = {prompt_tokens = 0, completion_tokens = 0}
     for _, entry in ipairs(redis.call('LRANGE', KEY.log .. job.id, 0, -1)) do
-        local event = cjson.decode(entry)
-        usage.prompt_tokens = event.prompt_tokens or usage.prompt_tokens
-        usage.completion_tokens = usage.completion_tokens + #(event.token_ids or {})
+        pcall(function()  -- A damaged entry must not make the job impossible to end.
+            local event = cjson.decode(entry)
+            usage.prompt_tokens = event.prompt_tokens or usage.prompt_tokens
+            usage.completion_tokens = usage.completion_tokens + #(event.token_ids or {})
+        end)
     end
     append(job, cjson.encode({
         type = 'end', seq = last_seq(job) + 1, elapsed = (now - (job.submitted or now)) / 1000,
@@ -156,7 +158,9 @@ local function settle(id)
     if not job then return nil end
     if job.ended and job.status == 'queued' then  -- `rq requeue`
         open(job)
-    elseif job.ended or has_live_owner(job) then
+    elseif job.ended then
+        redis.call('DEL', KEY.cancel .. id)  -- A plain SET that came too late.
+    elseif has_live_owner(job) then
         return job
     elseif job.status == 'canceled' or cancel_requested(job) then
         end_here(job, {finish_reason = 'cancelled'})

@@ -20,7 +20,7 @@ local function deliver(id, execution, first_seq, events, ending, outcome)
             return 'lost'
         end
         for index = logged + 2 - first_seq, #events do append(job, events[index]) end
-        if not job.fingerprint then set(job, {fingerprint = call.fingerprint}) end
+        if job.fingerprint ~= call.fingerprint then set(job, {fingerprint = call.fingerprint}) end
     end
 
     if ending == 'handed back' then
