@@ -13,6 +13,7 @@ from genq_engine.job import Ending, Job, Update
 from genq_engine.kernels import choose_kernels
 from genq_engine.models.checkpoint import Checkpoint, load_checkpoint
 from genq_engine.models.decoder import build_decoder
+from genq_engine.models.failures import explained
 from genq_engine.runner import Runner
 from genq_engine.sampling.sampler import NO_TOKEN
 from genq_engine.scheduling.block_pool import BlockPool
@@ -24,11 +25,11 @@ from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority, Request
 class Engine:
     """One thread calls `step`. Any thread may call the rest, and none of it waits for the model."""
 
-    def __init__(self, checkpoint: Checkpoint, intake: Intake, scheduler: Scheduler[Job], runner: Runner):
+    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler[Job], runner: Runner):
         self.checkpoint = checkpoint
         self.scheduler = scheduler
         self.runner = runner
-        self._intake = intake
+        self._intake = Intake(checkpoint, scheduler.pool.size * scheduler.pool.block_size)
         self._jobs: dict[str, Job] = {}
         self._updates: list[Update] = []
         self._lock = threading.Lock()
@@ -39,17 +40,15 @@ class Engine:
         device = choose_device(settings.device)
         if settings.threads:
             torch.set_num_threads(settings.threads)
-        checkpoint, model = load_checkpoint(settings, device)
-        kernels = choose_kernels(device, model.dtype)
-        decoder = build_decoder(model, kernels, checkpoint.max_context)
-        sizes = size_engine(settings, decoder.layers, kernels, checkpoint.max_context)
-        pool = BlockPool(sizes.blocks, kernels.block_size)
-        return cls(
-            checkpoint,
-            Intake(checkpoint, checkpoint.max_context, pool.size * pool.block_size),
-            Scheduler(pool, sizes.max_jobs, sizes.chunk_size),
-            Runner(decoder, kernels, pool.size),
-        )
+        with explained(settings.model, settings.revision):
+            checkpoint, model = load_checkpoint(settings, device)
+            kernels = choose_kernels(device, model.dtype)
+            decoder = build_decoder(model, kernels, checkpoint.max_context)
+            sizes = size_engine(settings, decoder.layers, kernels, checkpoint.max_context)
+            pool = BlockPool(sizes.blocks, kernels.block_size)
+            return cls(
+                checkpoint, Scheduler(pool, sizes.max_jobs, sizes.chunk_size), Runner(decoder, kernels, pool.size)
+            )
 
     def step(self) -> None:
         with self._lock:
@@ -135,7 +134,7 @@ class Engine:
 
     def _end(self, job: Job, update: Update, ending: Ending) -> None:
         update.text += job.output.finish()
-        update.ending = "stop" if job.output.stopped else ending
+        update.ending = "stop" if ending == "length" and job.output.stopped else ending
         self._updates.append(update)
         self.scheduler.remove(job)
         del self._jobs[job.id]

@@ -42,7 +42,10 @@ def choose_device(name: str | None) -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ModelError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+        raise ModelError(
+            f"There is no device {name!r} here. Choose cpu, or cuda or cuda:N with a GPU and torch's CUDA build. "
+            f"({str(error).splitlines()[0][:80]})"
+        ) from error
     return device
 
 
@@ -72,7 +75,7 @@ def size_engine(settings: EngineSettings, layers: list[AttentionLayer], kernels:
         blocks = max(1, min(int(free * defaults.memory_share) // block_bytes, most_useful))
     if blocks * block_bytes > free:
         raise ModelError(
-            f"A KV cache of {blocks * kernels.block_size} tokens needs {blocks * block_bytes / 2**30:.1f} GiB, "
+            f"a KV cache of {blocks * kernels.block_size} tokens needs {blocks * block_bytes / 2**30:.1f} GiB, "
             f"and {free / 2**30:.1f} GiB is free."
         )
     return Sizes(max_jobs, chunk_size, blocks)

@@ -7,18 +7,19 @@ from genq_engine.models.checkpoint import Checkpoint
 from genq_engine.sampling.defaults import resolve_sampling
 from genq_engine.sampling.sampler import SamplerSettings
 from genq_engine.scheduling.sequence import Sequence
-from genq_engine.text.detokenizer import Detokenizer
+from genq_engine.text.detokenizer import Detokenizer, special_ids
 from genq_engine.text.output import OutputText
 from genq_engine.text.prompts import PromptEncoder
 from genq_protocol import PRIORITIES, JobFailed, Request
 
 
 class Intake:
-    def __init__(self, checkpoint: Checkpoint, max_context: int, cache_tokens: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, cache_tokens: int) -> None:
         self._checkpoint = checkpoint
-        self.longest = min(max_context, cache_tokens)
+        self.longest = min(checkpoint.max_context, cache_tokens)
         self._encoder = PromptEncoder(checkpoint.tokenizer, self.longest)
-        self._limited_by = "context" if max_context <= cache_tokens else "KV cache"
+        self._special_ids = special_ids(checkpoint.tokenizer.backend_tokenizer)
+        self._limited_by = "context" if checkpoint.max_context <= cache_tokens else "KV cache"
 
     def prepare(self, job_id: str, request: Request, written: abc.Sequence[int]) -> Job:
         prompt = self._encoder.encode(request)
@@ -32,7 +33,7 @@ class Intake:
         eos_ids = () if sampling.ignore_eos else self._checkpoint.eos_ids
         # A completion continues its prompt's text; a chat answer is a text of its own.
         continues = prompt if request.messages is None else ()
-        detokenizer = Detokenizer(self._checkpoint.tokenizer.backend_tokenizer, continues)
+        detokenizer = Detokenizer(self._checkpoint.tokenizer.backend_tokenizer, self._special_ids, continues)
         job = Job(
             id=job_id,
             sequence=Sequence(prompt, request.cache_scope),

@@ -33,6 +33,8 @@ class _Log(NamedTuple):
 
 class _Deadline:
     def __init__(self, seconds: float | None, what: str) -> None:
+        if not isinstance(seconds, int | float | None):
+            raise ValueError("timeout: give a number of seconds, or None")
         self._seconds = math.inf if seconds is None else seconds
         self._what = what
         self.restart()
@@ -152,7 +154,7 @@ async def stream_events(
     store: Store, job_id: str, after: int, idle_timeout: float | None
 ) -> AsyncGenerator[list[Event], None]:
     """Every event with a seq above `after`, once and in order, as many at a time as are ready."""
-    if after < 0:
+    if not isinstance(after, int) or after < 0:
         raise ValueError("after: give the seq of the last event that you have, or 0")
     waiter = _Waiter(store, _Deadline(idle_timeout, f"Job {job_id} sent no event"))
     cursor = _Cursor(job_id, after, waiter)

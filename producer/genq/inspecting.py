@@ -22,6 +22,8 @@ def not_found(job_id: str) -> JobNotFound:
 
 
 def checked_id(job_id: str) -> str:
+    if not isinstance(job_id, str):
+        raise ValueError(f"job_id: give the id as a string, such as job.id, not a {type(job_id).__name__}")
     if not re.fullmatch(JOB_ID, job_id):
         raise not_found(job_id)
     return job_id

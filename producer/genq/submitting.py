@@ -68,8 +68,8 @@ class Submitter:
 
     def _encode(self, request: Request) -> _NewJob:
         model = request.model or self._default_model
-        if not model:
-            raise ValueError("model: give one to the client or the request, or set GENQ_MODEL")
+        if not model or not isinstance(model, str):
+            raise ValueError("model: give a name to the client or the request, or set GENQ_MODEL")
         job_id = request.job_id or uuid.uuid4().hex
         fields = records.job_fields(job_id, model, request)
         return _NewJob(job_id, fields.pop("data"), {name: str(value) for name, value in fields.items()})
@@ -94,7 +94,8 @@ class Submitter:
         others = f"Workers serve {', '.join(map(repr, served))}." if served else "No worker is running."
         for model in sorted(models):
             message = f"No worker serves the model {model!r}, so its jobs wait until one does. {others}"
-            warnings.warn(message, NoWorkerWarning, stacklevel=1)
+            # The caller's line may be on another thread's stack, so none is named.
+            warnings.warn_explicit(message, NoWorkerWarning, "genq", 0)
 
 
 def _in_batches(jobs: list[_NewJob]) -> Iterator[list[_NewJob]]:

@@ -54,5 +54,6 @@ class ModelError(GenqError):
 def describe(error: ValidationError) -> str:
     """One line that names each wrong field, and quotes no value."""
     return "; ".join(
-        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]])) for problem in error.errors()[:5]
+        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")]))
+        for problem in error.errors()[:5]
     )

@@ -55,6 +55,21 @@ class Request(Input):
     result_ttl: Seconds = DEFAULT_RESULT_TTL
     cache_scope: Name | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_slips(cls, given: object) -> object:
+        if isinstance(given, dict):
+            prompt = given.get("prompt")
+            if misplaced := sorted(given.keys() & Sampling.model_fields.keys()):
+                raise ValueError(f"{misplaced[0]} belongs in sampling=Sampling(...)")
+            if isinstance(prompt, Request | int | float | dict) or (
+                isinstance(prompt, list) and prompt and isinstance(prompt[0], str | dict | Message | Request)
+            ):
+                raise ValueError(
+                    "prompt is one text or a list of token ids: a chat goes in messages=, and Requests in submit_many"
+                )
+        return given
+
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:
         if (self.prompt is None) == (self.messages is None):

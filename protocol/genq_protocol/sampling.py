@@ -24,8 +24,8 @@ class Sampling(Input):
     seed: int | None = Field(
         default=None, ge=-(2**63), lt=2**64, description="Makes the draws repeatable; -1 picks one at random."
     )
-    stop: list[Annotated[Text, Field(min_length=1)]] = Field(
-        default=[], description="Stop before any of these strings."
+    stop: list[Annotated[Text, Field(min_length=1, max_length=1000)]] = Field(
+        default=[], max_length=128, description="Stop before any of these strings."
     )
     stop_token_ids: list[TokenId] = Field(default=[], description="Stop at any of these token ids.")
     ignore_eos: bool = Field(default=False, description="Write on past the model's end-of-text tokens.")

@@ -1,6 +1,7 @@
 """Logits against transformers', and the models that must be refused."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,9 +51,11 @@ def test_float32_logits_match_transformers(tmp_path, monkeypatch, family, kernel
 @pytest.mark.parametrize("model", [SMOL, DISTILGPT2])
 def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(model):
     engine = load(model, dtype="bfloat16")
-    prompt = engine.checkpoint.tokenizer(PROSE).input_ids
-    exact = Truth(model).logits(prompt)
-    ours, theirs = our_logits(engine, [prompt], chunk=16)[0], Truth(model, torch.bfloat16).logits(prompt)
+    prompts = [engine.checkpoint.tokenizer(PROSE).input_ids[start:] for start in range(0, 24, 4)]
+    exact, theirs = (
+        torch.cat(list(map(Truth(model, dtype).logits, prompts))) for dtype in (torch.float32, torch.bfloat16)
+    )
+    ours = torch.cat(our_logits(engine, prompts, chunk=16))
     # The general path does the same roundings as transformers, so its error differs only by chance.
     margin = 1 if isinstance(engine.runner.decoder, FusedDecoder) else 1.15
     assert (ours - exact).square().mean().sqrt() <= margin * (theirs - exact).square().mean().sqrt()
@@ -65,7 +68,9 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(model):
         ("lfm2", {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("llama4_text", {"num_key_value_heads": 2, "intermediate_size_mlp": 8, "num_local_experts": 2}, "chunked"),
         ("bloom", {}, "another attention function"),
-        ("mamba", {}, "Cannot run"),
+        ("mamba", {}, "Cannot load"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, "numbers positions in its own way"),
+        ("llama", {"num_key_value_heads": 3}, "do not fit together"),
         ("bert", {}, "not causal"),
     ],
 )
@@ -100,6 +105,35 @@ def test_missing_weights_are_refused_and_not_made_up(tmp_path):
     save_file(weights, tmp_path / "model.safetensors", metadata={"format": "pt"})
     with pytest.raises(ModelError, match=r"lacks 1 of the weights.*up_proj"):
         load(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("config.json", {"intermediate_size": 99}, "down_proj.weight has another shape"),
+        ("config.json", {"hidden_size": "wide"}, "hidden_size.*wide"),
+        ("generation_config.json", {"do_sample": True, "top_p": 1.5}, "top_p"),
+        ("generation_config.json", None, "generation_config.json.*not a valid JSON"),
+    ],
+)
+def test_a_broken_file_is_refused_in_one_line_with_its_cause(tmp_path, file, change, cause):
+    path = Path(save_tiny(tmp_path), file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | change) if change else "{")
+    with pytest.raises(ModelError, match=cause) as refusal:
+        load(str(tmp_path))
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64])
+def test_the_programs_default_dtype_changes_nothing(tmp_path, family, default):
+    model, prompts = save_tiny(tmp_path, family), [random_ids(20)]
+    expected = our_logits(load(model), prompts, 8)
+    torch.set_default_dtype(default)
+    try:
+        torch.testing.assert_close(our_logits(load(model), prompts, 8), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_pickled_weights_are_refused(tmp_path):

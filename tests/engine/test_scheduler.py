@@ -38,6 +38,7 @@ class Bench:
         assert sum(job.running for job in self.scheduler.jobs) <= self.scheduler.max_jobs
         assert sum(c.length for c in chunks if not c.job.decoding) <= self.scheduler.chunk_size
         for chunk in chunks:
+            assert chunk.job.running, "a preempted job would write to blocks that it no longer has"
             self._forward(chunk.job.sequence, chunk.length)
         for job in cancel_midway:
             self.end(job)
@@ -70,7 +71,8 @@ class Bench:
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_arrivals_and_cancels_leak_nothing_and_end_each_job_once(seed):
+def test_random_arrivals_and_cancels_leak_nothing_and_end_each_job_once(seed, monkeypatch):
+    monkeypatch.setattr("genq_engine.scheduling.scheduler.LOW_PRIORITY_TURN", [1, 2, 16][seed % 3])
     rng = random.Random(seed)
     blocks = rng.randint(2, 16)
     bench = Bench(blocks, max_jobs=rng.randint(1, 6), chunk_size=rng.choice([1, 2, 8, 32]))
@@ -159,6 +161,24 @@ def test_the_least_urgent_job_is_preempted_when_blocks_run_out():
     while not bench.scheduler.preemptions:
         bench.step()
     assert high.running and not low.running
+
+
+def test_a_promoted_job_does_not_preempt_one_that_is_already_in_the_step(monkeypatch):
+    monkeypatch.setattr("genq_engine.scheduling.scheduler.LOW_PRIORITY_TURN", 1)
+    bench = Bench(max_jobs=2)
+    jobs = [bench.add([rank] * 3, 2, rank) for rank in (LOW, HIGH, NORMAL)]
+    bench.finish()
+    assert bench.endings == Counter(jobs)
+
+
+def test_nobody_is_preempted_for_a_job_that_still_would_not_fit():
+    bench = Bench(blocks=10, chunk_size=64)
+    bench.add([1] * 17, 3, HIGH)
+    low = bench.add([2], 3, LOW)
+    bench.step()
+    big = bench.add([3] * 24, 1, HIGH)
+    bench.step()
+    assert low.running and not big.running
 
 
 def test_an_urgent_job_preempts_and_a_flood_of_them_starves_nobody():

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
-from genq_engine.text.detokenizer import Detokenizer
+from genq_engine.text.detokenizer import Detokenizer, special_ids
 from genq_engine.text.stop_strings import StopStrings
 from genq_protocol import Request, Sampling
 from tests.support.engines import add, drain, generate, load, script
@@ -34,7 +34,7 @@ TOKENIZERS = {
 
 
 def stream(tokenizer, token_ids, continues=()):
-    detokenizer = Detokenizer(tokenizer, continues)
+    detokenizer = Detokenizer(tokenizer, special_ids(tokenizer), continues)
     return [*map(detokenizer.push, token_ids), detokenizer.unreleased_text()]
 
 
@@ -52,6 +52,7 @@ def test_a_skipped_special_token_does_not_swallow_the_next_space():
     tokenizer = sentencepiece()
     token_ids = [tokenizer.token_to_id(piece) for piece in ["▁the", "<mark>", "▁cat"]]
     assert "".join(stream(tokenizer, token_ids)) == "the cat"
+    assert "".join(stream(tokenizer, token_ids[2:], token_ids[:1] + token_ids[1:2] * 20)) == " cat"
 
 
 def test_invalid_bytes_join_to_the_whole_decode():

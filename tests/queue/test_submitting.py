@@ -32,7 +32,10 @@ def queued(client):
         ({"prompt": "a", "sampling": {"stop": [""]}}, "stop"),
         ({"prompt": "a", "sampling": {"stop_token_ids": [-1]}}, "stop_token_ids"),
         ({"prompt": "a", "sampling": {"temprature": 1}}, "temprature"),
-        ({"prompt": "a", "max_tokens": 1}, "max_tokens"),
+        ({"prompt": "a", "max_tokens": 1}, "max_tokens belongs in sampling"),
+        ({"prompt": "a", "colour": 1}, "colour"),
+        ({"prompt": [{"role": "user", "content": "a"}]}, "a chat goes in messages"),
+        ({"prompt": Request(prompt="a")}, "submit_many"),
     ],
 )
 def test_a_wrong_field_is_refused_by_name_before_redis_is_touched(tmp_path, fields, named):
@@ -55,9 +58,10 @@ def test_an_unreachable_redis_is_named_without_its_password(tmp_path):
         with pytest.raises(RedisUnavailable, match=f"Redis at {tmp_path}/nothing") as refusal:
             client.submit("a")
         assert "hunter2" not in str(refusal.value)
-    with pytest.raises(ValueError, match="not valid") as refusal:
-        Client("redis://user:hunter2/x@localhost")
-    assert "hunter2" not in str(refusal.value)
+    for url in ["redis://user:hunter2/x@localhost", "redis://hunter2:1#x@localhost", "unix://:x/hunter2@/socket"]:
+        with pytest.raises(ValueError, match="not valid") as refusal:
+            Client(url)
+        assert "hunter2" not in str(refusal.value)
 
 
 def test_each_model_and_priority_has_its_own_queue(client):

@@ -60,6 +60,7 @@ FAMILIES = {
     "gemma2": ("gemma2", _GROUPED | _HALF_SLIDING | {"head_dim": 16, "attn_logit_softcapping": 0.5}),
     "gemma3_text": ("gemma3_text", _GROUPED | _HALF_SLIDING | {"head_dim": 16}),
     "phi3": ("phi3", _GROUPED),
+    "olmoe-stray-window": ("olmoe", {"sliding_window": 8, "num_experts": 4, "num_experts_per_tok": 2}),
     "gpt2": ("gpt2", {}),
     "gpt_neox": ("gpt_neox", {}),
     "olmo2": ("olmo2", _GROUPED),

@@ -37,7 +37,9 @@ Threads = Annotated[int | None, _setting("threads", "CPU threads. Default: one f
 
 
 def run(
-    prompt: Annotated[str, typer.Argument(help="What to ask.", show_default=False)],
+    prompt: Annotated[
+        str, typer.Argument(help="What to ask, or - to read it from standard input.", show_default=False)
+    ],
     model: Model = DEMO_MODEL,
     chat: Annotated[
         bool | None,
@@ -73,6 +75,7 @@ def run(
         stop_token_ids=stop_token_ids or [],
         ignore_eos=ignore_eos,
     )
+    prompt = sys.stdin.read() if prompt == "-" else prompt
     as_text = Request(prompt=prompt, sampling=sampling)
     as_chat = Request.model_validate({"messages": [{"role": "user", "content": prompt}], "sampling": sampling})
     if sys.stderr.isatty():
@@ -127,6 +130,7 @@ def worker(
     settings = WorkerSettings(model=TypeAdapter(Name).validate_python(name or model), grace=grace)
     asyncio.run(_check_redis(endpoint))  # Before the model, which may take minutes to load.
     log = make_logger()
+    log.info("model_loading", worker=settings.name, model=model)
     engine = load_engine(
         model,
         quiet=True,

@@ -30,7 +30,7 @@ def load_engine(model: str, *, quiet: bool = False, **settings: Any) -> "Engine"
     except ModuleNotFoundError as error:
         raise GenqError(
             f"Running a model needs genq's worker extra, and {error.name} is not installed. "
-            "In the checkout, run: pip install '.[worker]'"
+            "Install genq again with it: in a checkout, pip install '.[worker]'"
         ) from error
     if quiet:
         transformers_logging.set_verbosity_error()

@@ -17,7 +17,7 @@ from genq_protocol.store import Endpoint
 
 _START_TIMEOUT = 10
 # The shell stops the server at a line of input or the end of it, which comes however this process ends.
-_SUPERVISOR = '"$@" & read -r _; kill $!; wait'
+_SUPERVISOR = '"$@" & read -r _; kill $!; wait; rm -f redis.log redis.sock; rmdir "$PWD"'
 
 
 def private_redis() -> AbstractContextManager[Endpoint]:

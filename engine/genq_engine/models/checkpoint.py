@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
 
 from genq_engine.models import guards
@@ -33,18 +32,6 @@ class Checkpoint:
 
 
 def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Checkpoint, Any]:
-    try:
-        return _load(settings, device)
-    except ModelError as error:
-        raise ModelError(f"Cannot run {settings.model}: {error}") from error
-    except Exception as error:  # The hub, safetensors and each model class have error types of their own.
-        reason = str(error).strip().partition("\n")[0]
-        if isinstance(error.__cause__ or error, RepositoryNotFoundError | HFValidationError):
-            reason = "it is neither a folder nor a model on the hub. Check the name, or log in if it is private."
-        raise ModelError(f"Cannot load the model {settings.model}: {reason}") from error
-
-
-def _load(settings: EngineSettings, device: torch.device) -> tuple[Checkpoint, Any]:
     config_file = Path(cached_file(settings.model, "config.json", revision=settings.revision) or "")
     if not config_file.is_file():
         raise ModelError("it has no config.json.")
@@ -65,12 +52,15 @@ def _load(settings: EngineSettings, device: torch.device) -> tuple[Checkpoint, A
         attn_implementation=ATTENTION_NAME,
         use_safetensors=True,
         output_loading_info=True,
+        ignore_mismatched_sizes=True,  # They are refused below, by name.
         **source,
     )
     model, report = loaded
-    guards.check_weights(model, report["missing_keys"])
+    guards.check_weights(model, report)
 
     generation = model.generation_config.to_dict()
+    if config_file.with_name("generation_config.json").exists():  # The call above passes over a broken one.
+        generation = GenerationConfig.from_pretrained(config_file.parent).to_dict()
     checkpoint = Checkpoint(
         tokenizer=tokenizer,
         vocab_size=model.get_input_embeddings().num_embeddings,

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from genq_engine.kernels import Kernels
-from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Span
+from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache
 from genq_engine.models.fused import FusedDecoder, can_fuse
-from genq_engine.models.general import GeneralDecoder, probe_layers
-from genq_protocol import ModelError
+from genq_engine.models.general import GeneralDecoder
+from genq_engine.models.probe import check_tokens_are_independent, probe_layers
 
 
 class Decoder(Protocol):
@@ -20,10 +20,8 @@ class Decoder(Protocol):
 
 def build_decoder(model: Any, kernels: Kernels, max_context: int) -> Decoder:
     """Consumes `model`: its weights move into the kernels' own layout."""
-    try:
-        layers = probe_layers(model, Batch.pack([Span([0, 0], 0, [0], 1)], kernels.block_size, kernels.device))
-    except ModelError as error:
-        raise ModelError(f"Cannot run {model.name_or_path}: {error}") from error
+    layers = probe_layers(model)
     if can_fuse(model.config):
         return FusedDecoder(model, layers, kernels, max_context)
+    check_tokens_are_independent(model)
     return GeneralDecoder(model, layers, kernels)

@@ -69,6 +69,8 @@ def _merged(kernels: Kernels, *parts: Any) -> Linear:
 
 def _rope_table(rotary: Any, max_context: int, device: torch.device) -> Tensor:
     """[position, head_dim]: the cosines, then the sines. The model's own module applies any scaling."""
-    cos, sin = rotary(torch.empty(0, device=device), torch.arange(max_context, device=device)[None])
+    cos, sin = rotary(
+        torch.empty(0, dtype=torch.float32, device=device), torch.arange(max_context, device=device)[None]
+    )
     half = cos.shape[-1] // 2
     return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
@@ -14,11 +13,8 @@ from genq_protocol import ModelError
 
 ATTENTION_NAME = "genq"
 
-# Arguments that reach an attention function and either are honoured or cannot change its result.
-_KNOWN_OPTIONS = {"scaling", "sliding_window", "softcap", "s_aux", "position_ids", "cache_position"}
 
-
-def _attention(
+def attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -35,64 +31,22 @@ def _attention(
     return attend(module, query, key, value, options | {"attention_mask": attention_mask})[None], None
 
 
-AttentionInterface.register(ATTENTION_NAME, _attention)
+AttentionInterface.register(ATTENTION_NAME, attention)
 
 
-def _forward(model: Any, batch: Batch, attend: Callable[..., Tensor]) -> Tensor:
+def forward(
+    model: Any, token_ids: Tensor, positions: Tensor | None, logit_rows: Tensor, attend: Callable[..., Tensor]
+) -> Tensor:
     # The whole causal LM is called, because some families rescale the logits after the head.
     output = model(
-        input_ids=batch.token_ids[None],
-        position_ids=batch.positions[None],
+        input_ids=token_ids[None],
+        position_ids=None if positions is None else positions[None],
         use_cache=False,
-        logits_to_keep=batch.logit_rows,
+        logits_to_keep=logit_rows,
         genq_attend=attend,
     )
     logits: Tensor = output.logits[0]
     return logits
-
-
-@torch.inference_mode()
-def probe_layers(model: Any, batch: Batch) -> list[AttentionLayer]:
-    """Run the model once to see what each layer asks of attention, and refuse what we cannot give."""
-    config = model.config.get_text_config()
-    layers: list[AttentionLayer] = []
-
-    def observe(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        extras = [name for name, given in options.items() if torch.is_tensor(given)]
-        if unknown := sorted(set(extras) - _KNOWN_OPTIONS):
-            raise ModelError(f"its attention needs {', '.join(unknown)}.")
-        if not options.get("is_causal", True) or not getattr(module, "is_causal", True):
-            raise ModelError("its attention is not causal.")
-        if key.shape != value.shape or len(key) != len(query):
-            raise ModelError("its queries, keys and values differ in shape.")
-        layers.append(
-            AttentionLayer(
-                heads=query.shape[1],
-                kv_heads=key.shape[1],
-                head_dim=key.shape[2],
-                scale=options.get("scaling") or key.shape[2] ** -0.5,
-                window=options.get("sliding_window", _configured_window(config, len(layers))) or 0,
-                softcap=options.get("softcap") or 0.0,
-                sinks=None if options.get("s_aux") is None else options["s_aux"].float(),
-            )
-        )
-        return torch.zeros_like(query).contiguous()
-
-    logits = _forward(model, batch, observe)
-    if len(layers) != config.num_hidden_layers:
-        raise ModelError(f"its {config.num_hidden_layers} layers call attention {len(layers)} times.")
-    if len(logits) != len(batch.logit_rows):
-        raise ModelError("its class cannot compute logits for chosen tokens only.")
-    return layers
-
-
-def _configured_window(config: Any, layer: int) -> int | None:
-    """Some families put the window only in the mask, which we never build."""
-    if not hasattr(type(config), "sliding_window"):
-        return None
-    layer_types = getattr(config, "layer_types", None)
-    sliding = not layer_types or layer_types[layer % len(layer_types)] == "sliding_attention"
-    return config.sliding_window if sliding else None
 
 
 class GeneralDecoder:
@@ -110,7 +64,7 @@ class GeneralDecoder:
             self._kernels.store(key, value, layer, cache, batch)
             return self._kernels.attend(query, layer, cache, batch)
 
-        return _forward(self._model, batch, attend)
+        return forward(self._model, batch.token_ids, batch.positions, batch.logit_rows, attend)
 
 
 def _use_kernel_linears(model: nn.Module, kernels: Kernels) -> None:

@@ -1,6 +1,5 @@
 """Refuses, at load, the models that would otherwise give wrong logits and no error."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -21,6 +20,8 @@ def check_config(config: Any) -> None:
         raise ModelError(f"it has {', '.join(sorted(others))} layers. Only full and sliding attention work.")
     if getattr(text, "attention_chunk_size", None):
         raise ModelError("it uses chunked attention. Only full and sliding attention work.")
+    if getattr(text, "attn_temperature_tuning", None):
+        raise ModelError("it scales attention by a token's place in the batch.")
     if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise ModelError("its attention is not causal.")
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -33,8 +34,10 @@ def check_tokenizer(tokenizer: Any) -> None:
         raise ModelError("it has no tokenizer.json, nor files that transformers can convert to one.")
 
 
-def check_weights(model: Any, missing: Collection[str]) -> None:
-    if missing:
+def check_weights(model: Any, report: dict[str, Any]) -> None:
+    if misshapen := report["mismatched_keys"]:
+        raise ModelError(f"its weight {min(misshapen)[0]} has another shape than its config says.")
+    if missing := report["missing_keys"]:
         raise ModelError(f"its checkpoint lacks {len(missing)} of the weights, such as {min(missing)}.")
     if any(isinstance(m, torch.nn.Conv1d) for m in model.get_decoder().modules()):
         raise ModelError("it has recurrent or convolution layers, whose state would cross between jobs.")

@@ -47,10 +47,10 @@ class BlockPool:
         return parent, tuple(sequence.token_ids[start : start + self.block_size])
 
     def cost_to_start(self, sequence: Sequence, prefix: list[int]) -> int:
-        return self._blocks_for(sequence) - sum(1 for block in prefix if self._users[block])
+        return self.blocks_for(sequence) - sum(1 for block in prefix if self._users[block])
 
     def cost_to_grow(self, sequence: Sequence) -> int:
-        return self._blocks_for(sequence) - len(sequence.blocks)
+        return self.blocks_for(sequence) - len(sequence.blocks)
 
     def start(self, sequence: Sequence, prefix: list[int]) -> None:
         """Give a sequence its cached prefix, and blocks for the rest of its tokens."""
@@ -108,7 +108,7 @@ class BlockPool:
         if broken := [name for name, holds in checks.items() if not holds]:
             raise RuntimeError(f"The block pool is inconsistent: {', '.join(broken)}")
 
-    def _blocks_for(self, sequence: Sequence) -> int:
+    def blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.token_ids) // self.block_size)
 
     def _use(self, block: int) -> int:

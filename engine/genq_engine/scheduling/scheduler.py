@@ -80,10 +80,8 @@ class Scheduler(Generic[JobT]):
 
     def room(self, rank: int) -> Room:
         ahead = [job for job in self.jobs if job.rank <= rank]
-        behind = self.jobs[len(ahead) :]
-        blocks = self.pool.free - len(ahead)
-        if behind:
-            blocks = self.pool.size - len(ahead) - len({b for job in ahead for b in job.sequence.blocks})
+        blocks = self.pool.free if len(ahead) == len(self.jobs) else self.pool.size - len(_blocks_of(ahead))
+        blocks -= len(ahead)
         # One chunk for the step that may be running, and one so that the step after it is full.
         prefill = 2 * self.chunk_size
         for job in ahead:
@@ -107,6 +105,7 @@ class Scheduler(Generic[JobT]):
         lengths: dict[JobT, int] = {}
         being_written: set[PrefixKey] = set()
         budget, admitting = self.chunk_size, True
+        new = [job for job in self.jobs if job.cached_tokens is None]
         for job in list(self.jobs):
             sequence = job.sequence
             if not budget:
@@ -124,29 +123,39 @@ class Scheduler(Generic[JobT]):
             being_written.add(self.pool.key(sequence, sequence.blocks, sequence.shared_blocks))
             lengths[job] = min(sequence.pending, budget)
             budget -= lengths[job]
+        for job in new:  # Only now: a promoted job could preempt one that already has a chunk.
+            if job.running:
+                self._promote_overtaken(job)
         return lengths
 
     def _admit(self, job: JobT, prefix: list[int], running: list[JobT]) -> bool:
-        # A spare block for each running job keeps the newcomer from being preempted straight away.
-        while (
-            len(running) >= self.max_jobs
-            or self.pool.cost_to_start(job.sequence, prefix) + len(running) > self.pool.free
-        ):
-            if running[-1].rank <= job.rank:
+        if not self._fits(job, prefix, running):
+            staying = [other for other in running if other.rank <= job.rank]
+            if len(staying) == len(running) or not self._would_fit_beside(job, prefix, staying):
                 return False
-            self._preempt_last(running)
+            while not self._fits(job, prefix, running):
+                self._preempt_last(running)
         self.pool.start(job.sequence, prefix)
         insort(running, job, key=_urgency)
         if job.cached_tokens is None:
             job.cached_tokens = job.sequence.computed
-            self._promote_overtaken(job, running)
         return True
+
+    def _fits(self, job: JobT, prefix: list[int], running: list[JobT]) -> bool:
+        # A spare block for each running job keeps the newcomer from being preempted straight away.
+        needed = self.pool.cost_to_start(job.sequence, prefix) + len(running)
+        return len(running) < self.max_jobs and needed <= self.pool.free
+
+    def _would_fit_beside(self, job: JobT, prefix: list[int], staying: list[JobT]) -> bool:
+        """`_fits`, if every other job were preempted."""
+        needed = len(_blocks_of(staying).union(prefix)) + self.pool.blocks_for(job.sequence) - len(prefix)
+        return len(staying) < self.max_jobs and needed + len(staying) <= self.pool.size
 
     def _preempt_last(self, running: list[JobT]) -> None:
         self.pool.release(running.pop().sequence)
         self.preemptions += 1
 
-    def _promote_overtaken(self, admitted: JobT, running: list[JobT]) -> None:
+    def _promote_overtaken(self, admitted: JobT) -> None:
         """Every so often, the oldest job held up by more urgent ones joins their rank, so none starves."""
         overtaken = [job for job in self.jobs if job.rank > admitted.rank and not job.decoding]
         self._overtakes += bool(overtaken)
@@ -154,7 +163,10 @@ class Scheduler(Generic[JobT]):
             self._overtakes = 0
             min(overtaken, key=lambda job: job.arrival).rank = admitted.rank
             self.jobs.sort(key=_urgency)
-            running.sort(key=_urgency)
+
+
+def _blocks_of(jobs: list[JobT]) -> set[int]:
+    return {block for job in jobs for block in job.sequence.blocks}
 
 
 def _urgency(job: Schedulable) -> tuple[int, int]:

@@ -1,11 +1,16 @@
 """Turns tokens into text one at a time, without ever releasing half a character."""
 
 from collections.abc import Sequence
+from itertools import filterfalse, islice
 
 from tokenizers import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CONTEXT = 8
+
+
+def special_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    return frozenset(token_id for token_id, token in tokenizer.get_added_tokens_decoder().items() if token.special)
 
 
 class Detokenizer:
@@ -14,19 +19,23 @@ class Detokenizer:
     So new tokens are decoded behind the last ones released, whose own text is then cut off.
     """
 
-    def __init__(self, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped: frozenset[int], continues: Sequence[int] = ()) -> None:
         self._decode = tokenizer.decode
+        self._skipped = skipped
         self._context: list[int] = []
         self._context_text = ""
         self._unreleased: list[int] = []
-        for length in range(1, min(len(continues), _LONGEST_CONTEXT) + 1):
-            context = list(continues[-length:])
+        context: list[int] = []
+        for token_id in islice(filterfalse(skipped.__contains__, reversed(continues)), _LONGEST_CONTEXT):
+            context.insert(0, token_id)
             text = self._decode(context)
             if text and not text.endswith(_UNFINISHED):
                 self._context, self._context_text = context, text
                 break
 
     def push(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
         self._unreleased.append(token_id)
         text = self.unreleased_text()
         if not text or text.endswith(_UNFINISHED):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from redis import RedisError, ResponseError
 from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
@@ -35,11 +36,15 @@ class Endpoint:
     def from_url(cls, url: str) -> Self:
         try:
             parts: dict[str, Any] = dict(parse_url(url))
-        except ValueError:  # Its message may quote part of a password.
+            # An @ past the host is the tail of a password that held a raw /, ? or #.
+            valid = url.count("@") == urlsplit(url).netloc.count("@")
+        except (ValueError, AttributeError):  # Its message may quote part of a password.
+            valid = False
+        if not valid:
             raise ValueError(
                 "The Redis URL is not valid. It should start with redis://, rediss:// or unix://, "
-                "and any special characters in a password should be percent-encoded."
-            ) from None
+                "and special characters in a password or a path should be percent-encoded."
+            )
         label = parts.get("path") or f"{parts.get('host', 'localhost')}:{parts.get('port', 6379)}"
         parts = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT} | parts
         return cls(label, lambda **required: BlockingConnectionPool(**parts | required))
@@ -61,6 +66,7 @@ class Store:
         self.closed = False
         self._redis = Redis.from_pool(pool)
         self.subscriptions = Subscriptions(self._redis)
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._scripts: dict[str, AsyncScript] = {}
         self._in_flight: set[asyncio.Task[Any]] = set()
 
@@ -68,6 +74,9 @@ class Store:
         """Run lua/<script>.lua, which sees `arguments` as `call` and `blobs` from ARGV[2] on."""
         if self.closed:
             raise RedisUnavailable("The client is closed.")
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise RuntimeError("An AsyncClient works in one event loop only. Make a new one in this loop.")
         if script not in self._scripts:
             self._scripts[script] = self._redis.register_script(self._source(script))
         call = json.dumps(arguments | {"stamp": utcformat(now())}, separators=(",", ":"))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -47,7 +48,9 @@ def kernel(task: Callable[..., None]) -> Callable[..., None]:
     names["_draw_tasks"] = routine(_copy(_draw_tasks, names, f"{task.__name__}_tasks"))
     # Its cache notices edits only to this file, so the name covers the others.
     launch = _copy(_launch, names, f"{task.__name__}_{_SOURCES.hexdigest()[:12]}")
-    compiled = _compile(launch, parallel=True, cache=True)
+    compiled = _compile(launch, parallel=True)
+    with suppress(RuntimeError):  # With nowhere to write, every start compiles.
+        compiled.enable_caching()
     return lambda *arguments: compiled(torch.get_num_threads(), *arguments)
 
 

@@ -24,7 +24,7 @@ class PackedLinear:
         halves = 2 if weight.dtype == torch.bfloat16 else 1  # See `simd.place`.
         panels = padded.unflatten(0, (-1, halves, LANES // halves)).permute(0, 3, 2, 1)
         self._panels = large_empty(panels.shape, weight.dtype).copy_(panels)
-        self._bias = torch.zeros(self._width)
+        self._bias = torch.zeros(self._width, dtype=torch.float32)
         if bias is not None:
             self._bias[: self._outputs] = bias
         self._constants = (self._panels.data_ptr(), self._bias.data_ptr(), LIKE[weight.dtype])

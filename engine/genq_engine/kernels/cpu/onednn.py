@@ -7,7 +7,12 @@ _TYPICAL_ROWS = 64
 
 
 def has_bfloat16_instructions() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+    # oneDNN also claims bfloat16 on plain AVX-512, where it only emulates it.
+    return bool(
+        torch.backends.mkldnn.is_available()
+        and torch.cpu._is_avx512_bf16_supported()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
 
 
 class OneDnnLinear:
