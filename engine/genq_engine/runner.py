@@ -50,5 +50,5 @@ class Runner:
 
     def _warm_up(self) -> None:
         """Compile or load the kernels now, and not while the first job waits."""
-        batch = Batch.pack([Span([0, 0], 0, [0], 1)], self.kernels.block_size, self.kernels.device)
+        batch = Batch.pack([Span([0] * 8, 0, [0], 1)], self.kernels.block_size, self.kernels.device)
         self.run(Work(batch, [SamplerSettings(temperature=1, top_k=2, top_p=1, min_p=0, seed=0)], [0]))

@@ -58,8 +58,9 @@ def test_linear_takes_any_layout_and_keeps_the_dtype():
 
 
 def test_a_rows_product_does_not_depend_on_its_batch():
-    linear, x = PackedLinear(torch.randn(64, 300).to(BF16), None), torch.randn(23, 300)
-    assert torch.equal(linear(x), torch.cat([linear(row[None]) for row in x]))
+    linear, x = PackedLinear(torch.randn(210, 300).to(BF16), torch.randn(210)), torch.randn(23, 300)
+    for rows in (1, 2, 3, 7):
+        assert torch.equal(linear(x), torch.cat([linear(part) for part in x.split(rows)]))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")

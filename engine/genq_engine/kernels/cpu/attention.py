@@ -116,7 +116,7 @@ def _score(
     for index in range(last + 1):
         page = keys + pages[index] * head_dim * LANES
         upcoming = keys + pages[min(index + 1, last)] * head_dim * LANES
-        tile = multiply(rows, tile_of(splat(_ZERO)), queries, head_dim, page, head_dim, upcoming)
+        tile = multiply(rows, 1, tile_of(splat(_ZERO)), queries, head_dim, page, head_dim, upcoming)
         store_tile(rows, scores + index * LANES, _STRETCH, tile)
 
 
@@ -163,5 +163,5 @@ def _add_values(
         for index in range(last + 1):
             panel = values + (pages[index] * width + first) * LANES
             depth = min(LANES, count - index * LANES)
-            tile = multiply(rows, tile, weights + index * LANES, _STRETCH, panel, depth, panel + LANES * LANES)
+            tile = multiply(rows, 1, tile, weights + index * LANES, _STRETCH, panel, depth, panel + LANES * LANES)
         store_tile(rows, sums + first, width, tile)

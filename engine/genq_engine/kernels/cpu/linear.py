@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genq_engine.kernels.cpu.compiler import kernel
-from genq_engine.kernels.cpu.simd import LANES, Pointer, load, pointer
+from genq_engine.kernels.cpu.compiler import inlined, kernel
+from genq_engine.kernels.cpu.simd import LANES, Pointer, load, pointer, splat, store
 from genq_engine.kernels.cpu.tensors import FLOAT32, LIKE, Like, large_empty
-from genq_engine.kernels.cpu.tiles import TILE_ROWS, for_each_height, multiply, store_tile, tile_of
+from genq_engine.kernels.cpu.tiles import TILE_ROWS, Tile, for_each_height, multiply, tile_of
 
 _BAND_ROWS = 16 * TILE_ROWS  # Few enough to stay in cache while the panels stream past.
-_PREFETCH_AHEAD = 1024
+_PANELS_AT_ONCE = (0, 4, 3)  # For one row, and for two.
+_PREFETCH_AHEAD = 512
 
 
 class PackedLinear:
@@ -18,8 +19,8 @@ class PackedLinear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._outputs, self._inputs = weight.shape
-        padding = -self._outputs % LANES
-        self._width = self._outputs + padding
+        self._width = max(-(-self._outputs // LANES), *_PANELS_AT_ONCE) * LANES
+        padding = self._width - self._outputs
         padded = functional.pad(weight, (0, 0, 0, padding)) if padding else weight
         halves = 2 if weight.dtype == torch.bfloat16 else 1  # See `simd.place`.
         panels = padded.unflatten(0, (-1, halves, LANES // halves)).permute(0, 3, 2, 1)
@@ -35,17 +36,20 @@ class PackedLinear:
             raise ValueError(f"This layer takes {self._inputs} inputs, not {inputs}.")
         source = x.float().contiguous()
         rows = x.numel() // inputs
-        bands = -(-rows // _BAND_ROWS)
         out = torch.empty(*leading, self._width, dtype=torch.float32)
-        tasks = bands * (self._width // LANES)
-        _linear(tasks, 2, bands, out.data_ptr(), source.data_ptr(), rows, inputs, self._width, *self._constants)
+        arguments = out.data_ptr(), source.data_ptr(), rows, inputs, self._width, *self._constants
+        if 0 < rows < len(_PANELS_AT_ONCE):
+            _few_rows(-(-self._width // (_PANELS_AT_ONCE[rows] * LANES)), 1, *arguments)
+        else:
+            bands = -(-rows // _BAND_ROWS)
+            _many_rows(bands * (self._width // LANES), 2, bands, *arguments)
         if self._width != self._outputs:
             out = out[..., : self._outputs].contiguous()
         return out if x.dtype is torch.float32 else out.to(x.dtype)
 
 
 @kernel
-def _linear(
+def _many_rows(
     task: int,
     bands: int,
     out: int,
@@ -79,14 +83,43 @@ def _linear(
 
 @for_each_height
 def _multiply_tile(
-    rows: int,
-    out: Pointer,
-    width: int,
-    x: Pointer,
-    inputs: int,
-    weights: Pointer,
-    bias: Pointer,
-    upcoming: Pointer,
+    rows: int, out: Pointer, width: int, x: Pointer, inputs: int, weights: Pointer, bias: Pointer, upcoming: Pointer
 ) -> None:
-    tile = multiply(rows, tile_of(load(bias)), x, inputs, weights, inputs, upcoming)
-    store_tile(rows, out, width, tile)
+    tile = multiply(rows, 1, tile_of(splat(FLOAT32)), x, inputs, weights, inputs, upcoming)
+    _store_with_bias(rows, 1, out, width, tile, bias)
+
+
+@inlined
+def _store_with_bias(rows: int, panels: int, out: Pointer, width: int, tile: Tile, bias: Pointer) -> None:
+    for n in range(rows * panels):
+        column = n % panels * LANES
+        store(out + (n // panels * width + column), tile[n] + load(bias + column))
+
+
+@kernel
+def _few_rows(
+    task: int, out: int, x: int, rows: int, inputs: int, width: int, panels: int, bias: int, like: Like
+) -> None:
+    """With few rows, memory is the limit, and it is faster to read several panels side by side."""
+    span = _PANELS_AT_ONCE[rows] * LANES
+    column = min(task * span, width - span)  # The last task may repeat some of its neighbour's work.
+    weights = pointer(panels, like) + column * inputs
+    _multiply_panels(
+        rows,
+        pointer(out, FLOAT32) + column,
+        width,
+        pointer(x, FLOAT32),
+        inputs,
+        weights,
+        pointer(bias, FLOAT32) + column,
+    )
+
+
+@for_each_height
+def _multiply_panels(
+    rows: int, out: Pointer, width: int, x: Pointer, inputs: int, weights: Pointer, bias: Pointer
+) -> None:
+    if rows < len(_PANELS_AT_ONCE):
+        panels = _PANELS_AT_ONCE[rows]
+        tile = multiply(rows, panels, tile_of(splat(FLOAT32)), x, inputs, weights, inputs, weights + _PREFETCH_AHEAD)
+        _store_with_bias(rows, panels, out, width, tile, bias)

@@ -1,4 +1,4 @@
-"""The inner loop of every matrix product here: up to six rows times LANES columns, summed in registers.
+"""The inner loop of every matrix product here: up to six vectors of outputs, summed in registers.
 
 Each output is summed in one fixed order, so a token's result does not depend on what shares its batch.
 """
@@ -61,21 +61,30 @@ def store_tile(rows: int, target: Pointer, stride: int, tile: Tile) -> None:
 
 
 @inlined
-def multiply(rows: int, tile: Tile, a: Pointer, a_stride: int, b: Pointer, depth: int, upcoming: Pointer) -> Tile:
-    """`tile` plus a[rows, depth] @ b[depth, LANES], while fetching as much again from `upcoming`."""
+def multiply(
+    rows: int, panels: int, tile: Tile, a: Pointer, a_stride: int, b: Pointer, depth: int, upcoming: Pointer
+) -> Tile:
+    """`tile` plus a[rows, depth] @ b[panels, depth, LANES], while fetching as much again from `upcoming`.
+
+    The tile's vector number n is row n // panels of panel n % panels. Both counts must be constants.
+    """
+
+    def add_product(n: int, k: int, total: Vector) -> Vector:
+        return fma(splat(a[n // panels * a_stride + k]), load(b + (n % panels * depth + k) * LANES), total)
+
     c0, c1, c2, c3, c4, c5 = tile
     for k in range(depth):
-        prefetch(upcoming + k * LANES)
-        column = load(b + k * LANES)
-        c0 = fma(splat(a[k]), column, c0)
-        if rows > 1:
-            c1 = fma(splat(a[a_stride + k]), column, c1)
-        if rows > 2:
-            c2 = fma(splat(a[2 * a_stride + k]), column, c2)
-        if rows > 3:
-            c3 = fma(splat(a[3 * a_stride + k]), column, c3)
-        if rows > 4:
-            c4 = fma(splat(a[4 * a_stride + k]), column, c4)
-        if rows > 5:
-            c5 = fma(splat(a[5 * a_stride + k]), column, c5)
+        for panel in range(panels):
+            prefetch(upcoming + (panel * depth + k) * LANES)
+        c0 = add_product(0, k, c0)
+        if rows * panels > 1:
+            c1 = add_product(1, k, c1)
+        if rows * panels > 2:
+            c2 = add_product(2, k, c2)
+        if rows * panels > 3:
+            c3 = add_product(3, k, c3)
+        if rows * panels > 4:
+            c4 = add_product(4, k, c4)
+        if rows * panels > 5:
+            c5 = add_product(5, k, c5)
     return c0, c1, c2, c3, c4, c5
