@@ -58,7 +58,9 @@ def test_ended_jobs_leave_the_keys_and_fields_that_rqs_own_worker_does(client, f
     queue = Queue(QUEUE, **rq)
     queue.enqueue("math.sqrt", 4, job_id="good", result_ttl=99, failure_ttl=99)
     queue.enqueue("math.sqrt", -4, job_id="bad", result_ttl=99, failure_ttl=99)
-    SimpleWorker([queue], **rq).work(burst=True)
+    stock = SimpleWorker([queue], **rq)
+    stock.subscribe = lambda: None  # Its command thread can take a minute to stop.
+    stock.work(burst=True)
     theirs = layout()
     connection.flushall()
     with fleet.start(writes="abc"):
