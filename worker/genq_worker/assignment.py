@@ -50,7 +50,7 @@ class Assignment:
             self.log = [parse_event(entry) for entry in claim.log]
         except JobFailed as failure:
             self.log, self.ending = [], failure
-        self._base = claim.base + len(claim.log) - len(self.log)
+        self._base = claim.base + len(claim.log) - len(self.log)  # Unreadable entries still count in seq.
         self._worker = worker
         self._submitted = time.monotonic() - claim.age / 1000
         self._stored = len(self.log)  # Events that Redis has confirmed.

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from genq import Client, JobFailed, Request, Sampling
 from genq.terminal import show
 from genq_protocol.request import Name
-from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint, Store
+from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint
 from genq_worker.embedded import embedded
 from genq_worker.loading import load_engine
 from genq_worker.logs import make_logger
@@ -128,7 +128,8 @@ def worker(
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--redis-url") from None
     settings = WorkerSettings(model=TypeAdapter(Name).validate_python(name or model), grace=grace)
-    asyncio.run(_check_redis(endpoint))  # Before the model, which may take minutes to load.
+    with Client(endpoint) as client:  # Try Redis before the model, which may take minutes to load.
+        client.workers()
     log = make_logger()
     log.info("model_loading", worker=settings.name, model=model)
     engine = load_engine(
@@ -156,11 +157,3 @@ def worker(
     except ExceptionGroup:
         log.exception("worker_failed", worker=settings.name)
         raise typer.Exit(1) from None
-
-
-async def _check_redis(endpoint: Endpoint) -> None:
-    store = Store(endpoint)
-    try:
-        await store.run("workers")
-    finally:
-        await store.close()

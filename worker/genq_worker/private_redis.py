@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote
@@ -20,9 +20,13 @@ _START_TIMEOUT = 10
 _SUPERVISOR = '"$@" & read -r _; kill $!; wait; rm -f redis.log redis.sock; rmdir "$PWD"'
 
 
-def private_redis() -> AbstractContextManager[Endpoint]:
-    program = find_server()
-    return _real_endpoint(program) if program else nullcontext(fake_endpoint())
+@contextmanager
+def private_redis() -> Iterator[Endpoint]:
+    if program := find_server():
+        with run_server(program) as url:
+            yield Endpoint.from_url(url)
+    else:
+        yield fake_endpoint()
 
 
 def find_server() -> str | None:
@@ -42,7 +46,7 @@ def run_server(program: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="genq-") as folder:
         socket, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
         options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--logfile", str(log)]
-        # Its own session keeps Ctrl-C from stopping it before the jobs have been cancelled.
+        # Its own session keeps Ctrl-C from stopping it before the worker has stopped.
         supervisor = subprocess.Popen(
             ["/bin/sh", "-c", _SUPERVISOR, "sh", program, *options],
             stdin=subprocess.PIPE,
@@ -59,9 +63,3 @@ def run_server(program: str) -> Iterator[str]:
             yield f"unix://{quote(str(socket))}"
         finally:
             supervisor.communicate(b"\n")  # Closing the pipe is not enough while a forked child holds it.
-
-
-@contextmanager
-def _real_endpoint(program: str) -> Iterator[Endpoint]:
-    with run_server(program) as url:
-        yield Endpoint.from_url(url)

@@ -1,4 +1,4 @@
-"""Steps the engine on a thread of its own, so that it never waits for Redis, nor leases for it."""
+"""Steps the engine on a thread of its own, so that it never waits for Redis and a long step loses no lease."""
 
 import asyncio
 import threading

@@ -62,9 +62,7 @@ class BlockPool:
     def grow(self, sequence: Sequence) -> None:
         for _ in range(self.cost_to_grow(sequence)):
             if not self._empty:
-                evicted, _ = self._idle.popitem(last=False)
-                del self._block_of[self._key_of.pop(evicted)]
-                self._empty.append(evicted)
+                self._evict_oldest()
             sequence.blocks.append(self._use(self._empty.pop()))
 
     def mark_written(self, sequence: Sequence, tokens: int) -> None:
@@ -87,10 +85,8 @@ class BlockPool:
 
     def forget_idle(self) -> None:
         """Empty every cached block that nobody is using."""
-        for block in self._idle:
-            del self._block_of[self._key_of.pop(block)]
-        self._empty += self._idle
-        self._idle.clear()
+        while self._idle:
+            self._evict_oldest()
 
     def audit(self, sequences: Iterable[Sequence]) -> None:
         """Raise unless the books balance, given every sequence that holds blocks."""
@@ -110,6 +106,11 @@ class BlockPool:
 
     def blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.token_ids) // self.block_size)
+
+    def _evict_oldest(self) -> None:
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._key_of.pop(block)]
+        self._empty.append(block)
 
     def _use(self, block: int) -> int:
         self._users[block] += 1

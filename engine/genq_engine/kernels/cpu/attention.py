@@ -27,7 +27,7 @@ from genq_engine.kernels.cpu.simd import (
     write,
 )
 from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like
-from genq_engine.kernels.cpu.tiles import TILE_ROWS, for_each_height, load_tile, multiply, store_tile, tile_of
+from genq_engine.kernels.cpu.tiles import TILE_ROWS, for_each_height, load_tile, multiply, store_tile, zero_tile
 
 _TASK_ROWS = 8 * TILE_ROWS
 _STRETCH = 256
@@ -116,7 +116,7 @@ def _score(
     for index in range(last + 1):
         page = keys + pages[index] * head_dim * LANES
         upcoming = keys + pages[min(index + 1, last)] * head_dim * LANES
-        tile = multiply(rows, 1, tile_of(splat(_ZERO)), queries, head_dim, page, head_dim, upcoming)
+        tile = multiply(rows, 1, zero_tile(), queries, head_dim, page, head_dim, upcoming)
         store_tile(rows, scores + index * LANES, _STRETCH, tile)
 
 

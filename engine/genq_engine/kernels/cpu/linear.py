@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from genq_engine.kernels.cpu.compiler import inlined, kernel
-from genq_engine.kernels.cpu.simd import LANES, Pointer, load, pointer, splat, store
+from genq_engine.kernels.cpu.simd import LANES, Pointer, load, pointer, store
 from genq_engine.kernels.cpu.tensors import FLOAT32, LIKE, Like, large_empty
-from genq_engine.kernels.cpu.tiles import TILE_ROWS, Tile, for_each_height, multiply, tile_of
+from genq_engine.kernels.cpu.tiles import TILE_ROWS, Tile, for_each_height, multiply, zero_tile
 
 _BAND_ROWS = 16 * TILE_ROWS  # Few enough to stay in cache while the panels stream past.
 _PANELS_AT_ONCE = (0, 4, 3)  # For one row, and for two.
@@ -85,7 +85,7 @@ def _many_rows(
 def _multiply_tile(
     rows: int, out: Pointer, width: int, x: Pointer, inputs: int, weights: Pointer, bias: Pointer, upcoming: Pointer
 ) -> None:
-    tile = multiply(rows, 1, tile_of(splat(FLOAT32)), x, inputs, weights, inputs, upcoming)
+    tile = multiply(rows, 1, zero_tile(), x, inputs, weights, inputs, upcoming)
     _store_with_bias(rows, 1, out, width, tile, bias)
 
 
@@ -121,5 +121,5 @@ def _multiply_panels(
 ) -> None:
     if rows < len(_PANELS_AT_ONCE):
         panels = _PANELS_AT_ONCE[rows]
-        tile = multiply(rows, panels, tile_of(splat(FLOAT32)), x, inputs, weights, inputs, weights + _PREFETCH_AHEAD)
+        tile = multiply(rows, panels, zero_tile(), x, inputs, weights, inputs, weights + _PREFETCH_AHEAD)
         _store_with_bias(rows, panels, out, width, tile, bias)

@@ -7,6 +7,7 @@ stored as uint16: it is the top half of a float32.
 import inspect
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,14 @@ def _same_as_first(first: Any, *_: Any) -> Any:
     return first
 
 
-def _call(builder: Any, name: str, *values: Any, result: Any = None) -> Any:
-    last = values[-1].type
-    suffix = f"v{last.count}f32" if isinstance(last, ir.VectorType) else "f32"
-    signature = ir.FunctionType(result or last, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}"), values)
+def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    name = f"llvm.fmuladd.v{LANES}f32" if a.type == _VECTOR else "llvm.fmuladd.f32"
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(a.type, [a.type] * 3), name)
+    return builder.call(function, [a, b, c])
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
 def _lanes(indices: Any) -> Any:
@@ -139,13 +143,13 @@ def splat(builder: Any, value: Any) -> Any:
 
 @_instruction(_vector)
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return _call(builder, "fmuladd", a, b, c)
+    return _multiply_add(builder, a, b, c)
 
 
 @_instruction(_vector)
 def larger(builder: Any, a: Any, b: Any) -> Any:
     """Lane by lane; `b` where either is NaN."""
-    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+    return _larger(builder, a, b)
 
 
 def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -162,7 +166,7 @@ def lane_sum(builder: Any, vector: Any) -> Any:
 
 @_instruction(types.float32)
 def lane_max(builder: Any, vector: Any) -> Any:
-    return _fold(builder, vector, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+    return _fold(builder, vector, partial(_larger, builder))
 
 
 # e**x is 2**n * 2**f for a whole n and |f| <= 1/2. A fit of 2**f on that range is good to 2e-7.
@@ -178,13 +182,13 @@ def exp(builder: Any, x: Any) -> Any:
     power = builder.fmul(x, _filled(floats, 1 / np.log(2)))
     power = builder.select(builder.fcmp_ordered(">", power, _filled(floats, 126)), _filled(floats, 126), power)
     # Adding 1.5 * 2**23 rounds to a whole number and leaves it in the low bits, here with the exponent's bias.
-    # It relies on LLVM keeping the order of additions, which is why `reassoc` is not among our options.
+    # It relies on LLVM keeping the order of additions, so it must not be called from a `reduction`.
     rounder = _filled(floats, 1.5 * 2**23 + 127)
     rounded = builder.fadd(power, rounder)
     fraction = builder.fsub(power, builder.fsub(rounded, rounder))
     result = _filled(floats, _EXP2[0])
     for coefficient in _EXP2[1:]:
-        result = _call(builder, "fmuladd", result, fraction, _filled(floats, coefficient))
+        result = _multiply_add(builder, result, fraction, _filled(floats, coefficient))
     scale = builder.bitcast(builder.shl(builder.bitcast(rounded, integers), _filled(integers, 23)), floats)
     tiny = builder.fcmp_ordered("<", power, _filled(floats, -80))
     return builder.select(tiny, _filled(floats, 0), builder.fmul(result, scale))

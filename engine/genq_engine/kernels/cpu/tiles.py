@@ -6,6 +6,8 @@ Each output is summed in one fixed order, so a token's result does not depend on
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from genq_engine.kernels.cpu.compiler import inlined, routine
 from genq_engine.kernels.cpu.simd import LANES, Pointer, Vector, fma, load, prefetch, splat, store
 
@@ -37,8 +39,9 @@ def for_each_height(function: Callable[..., None]) -> Callable[..., None]:
 
 
 @inlined
-def tile_of(row: Vector) -> Tile:
-    return row, row, row, row, row, row
+def zero_tile() -> Tile:
+    zero = splat(np.float32(0))
+    return zero, zero, zero, zero, zero, zero
 
 
 @inlined

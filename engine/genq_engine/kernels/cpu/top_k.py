@@ -8,7 +8,7 @@ from genq_engine.kernels.cpu.compiler import inlined, kernel
 from genq_engine.kernels.cpu.simd import Pointer, pointer, read
 from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like
 
-LONGEST = 512  # Insertion takes longer than sorting beyond about this many.
+LONGEST = 512  # Insertion's cost grows with the square of k, so longer lists are sorted.
 _RUN = 64
 
 

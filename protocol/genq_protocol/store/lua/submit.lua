@@ -19,7 +19,7 @@ for index, new in ipairs(call.jobs) do
         end
         -- The first write is one that a full Redis refuses, so that it refuses the whole script.
         redis.call('HSET', KEY.job .. new.id, unpack(fields))
-        redis.call('DEL', KEY.log .. new.id)
+        redis.call('DEL', KEY.log .. new.id)  -- One left by RQ's own delete would shift the new job's seq.
         local job = load(new.id)
         open(job)
         enqueue(job, 'RPUSH')
