@@ -46,7 +46,8 @@ def _open_targets(options: Namespace, stack: ExitStack) -> Iterator[Target]:
     if "genq" in options.targets:
         from benchmarks.targets.client import ClientTarget
 
-        yield ClientTarget(options.redis_url, options.model)
+        for feature in [None, *options.features]:
+            yield ClientTarget(options.redis_url, options.model, feature)
     if "engine" in options.targets:
         from benchmarks.targets.engine import EngineTarget
 

@@ -4,6 +4,7 @@ import argparse
 import secrets
 from collections.abc import Sequence
 
+from benchmarks.features import FEATURES
 from benchmarks.workloads import WORKLOADS
 
 TARGETS = ("genq", "engine", "transformers")
@@ -27,6 +28,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         default=["genq", "engine"],
         help="genq goes through Redis, engine does not; give none to time only peers (default: genq engine)",
     )
+    add("--features", nargs="+", choices=FEATURES, default=[], help="also time genq with each of these on every job")
     add(
         "--peer",
         type=_peer,
@@ -57,6 +59,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("each target and peer needs a name of its own")
     if not names and set(options.workloads) != {"cancel"}:
         parser.error("nothing to time: give --targets or --peer")
+    if options.features and "genq" not in options.targets:
+        parser.error("--features needs the genq target")
     return options
 
 

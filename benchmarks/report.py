@@ -18,7 +18,7 @@ def fastest(by_target: Mapping[str, Sequence[Timing]], names: Sequence[str]) -> 
 
 def speed_table(timings: Timings, targets: Sequence[str]) -> str:
     rows = [[target, *(_speed(name, timings[name][target]) for name in timings)] for target in targets]
-    return _table(["Output tokens a second", *timings], rows)
+    return table(["Output tokens a second", *timings], rows)
 
 
 def ratio_table(timings: Timings, targets: Sequence[str], peers: Sequence[str]) -> str:
@@ -32,7 +32,7 @@ def ratio_table(timings: Timings, targets: Sequence[str], peers: Sequence[str]) 
     if rivals := [peer for peer in peers if peer != subject]:
         best = {name: fastest(timings[name], rivals) for name in timings}
         rows.append(["the fastest peer", *(f"{ratio(name, peer)} {peer}" for name, peer in best.items())])
-    return _table([f"Speed of {subject} against", *timings], rows)
+    return table([f"Speed of {subject} against", *timings], rows)
 
 
 def cancel_table(seconds: Mapping[str, Sequence[float]]) -> str:
@@ -40,7 +40,7 @@ def cancel_table(seconds: Mapping[str, Sequence[float]]) -> str:
         [situation, f"{median(tries) * 1000:.0f} ms", f"{max(tries) * 1000:.0f} ms", str(len(tries))]
         for situation, tries in seconds.items()
     ]
-    return _table(["From cancel to result", "Median", "Worst", "Tries"], rows)
+    return table(["From cancel to result", "Median", "Worst", "Tries"], rows)
 
 
 def _speed(workload: str, rounds: Sequence[Timing]) -> str:
@@ -54,7 +54,7 @@ def _spread(values: Sequence[float], digits: int, unit: str = "") -> str:
     return middle if len(values) == 1 else f"{middle} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

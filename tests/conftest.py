@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -9,6 +10,7 @@ prepare_openmp()
 from genq import Client  # noqa: E402
 from genq_protocol.store import Endpoint  # noqa: E402
 from genq_worker import private_redis  # noqa: E402
+from tests.support.chats import save_chat_model  # noqa: E402
 from tests.support.fleet import MODEL, Fleet, RawRedis  # noqa: E402
 from tests.support.models import save_tiny  # noqa: E402
 
@@ -22,6 +24,12 @@ def _no_genq_variables(monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"), num_key_value_heads=2, max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="session")
+def chat_models(tmp_path_factory):
+    """A tiny checkpoint for each way of marking thoughts and calls, saved when first asked for."""
+    return functools.cache(lambda style: save_chat_model(tmp_path_factory.mktemp(style), style))
 
 
 @pytest.fixture

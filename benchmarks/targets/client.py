@@ -10,10 +10,11 @@ from genq import AsyncClient
 
 
 class ClientTarget:
-    name = "genq"
     job_limit: int | None = None
 
-    def __init__(self, redis_url: str, model: str) -> None:
+    def __init__(self, redis_url: str, model: str, feature: str | None = None) -> None:
+        self.name = f"genq with {feature}" if feature else "genq"
+        self._feature = feature
         self._redis_url = redis_url
         self._model = model
 
@@ -27,7 +28,9 @@ class ClientTarget:
 
     async def _stream(self, client: AsyncClient, job: Job, slots: asyncio.Semaphore) -> TokenCounts:
         async with slots:
-            handle = await client.submit(job.prompt, sampling=sampling_for(job))
+            # Every feature is given the same prompts, so each needs a cache of its own.
+            sampling = sampling_for(job, self._feature)
+            handle = await client.submit(job.prompt, sampling=sampling, cache_scope=self._feature)
             events = [event async for event in handle.stream(idle_timeout=PATIENCE)]
         end = events[-1]
         if end.error:

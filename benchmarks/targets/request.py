@@ -1,8 +1,9 @@
 """A benchmark job in genq's terms."""
 
+from benchmarks.features import FEATURES
 from benchmarks.workloads import SAMPLING, Job
 from genq_protocol import Sampling
 
 
-def sampling_for(job: Job) -> Sampling:
-    return Sampling(max_tokens=job.max_tokens, ignore_eos=True, **SAMPLING)
+def sampling_for(job: Job, feature: str | None = None) -> Sampling:
+    return Sampling(max_tokens=job.max_tokens, ignore_eos=True, **SAMPLING | (FEATURES[feature](job) if feature else {}))

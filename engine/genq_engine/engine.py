@@ -2,22 +2,21 @@
 
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Self
 
 import torch
 
 from genq_engine.hardware import choose_device, size_engine
 from genq_engine.intake import Intake
-from genq_engine.job import Ending, Job, Update
+from genq_engine.job import Ending, Job, Progress, Update
 from genq_engine.kernels import choose_kernels
 from genq_engine.models.checkpoint import Checkpoint, load_checkpoint
 from genq_engine.models.decoder import build_decoder
 from genq_engine.models.failures import explained
-from genq_engine.runner import Runner
-from genq_engine.sampling.sampler import NO_TOKEN
+from genq_engine.runner import Runner, Turn
 from genq_engine.scheduling.block_pool import BlockPool
-from genq_engine.scheduling.scheduler import Chunk, Room, Scheduler
+from genq_engine.scheduling.scheduler import Room, Scheduler
 from genq_engine.settings import EngineSettings
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority, Request
 
@@ -29,7 +28,7 @@ class Engine:
         self.checkpoint = checkpoint
         self.scheduler = scheduler
         self.runner = runner
-        self._intake = Intake(checkpoint, scheduler.pool.size * scheduler.pool.block_size)
+        self._intake = Intake(checkpoint, scheduler.pool)
         self._jobs: dict[str, Job] = {}
         self._updates: list[Update] = []
         self._lock = threading.Lock()
@@ -44,11 +43,12 @@ class Engine:
             checkpoint, model = load_checkpoint(settings, device)
             kernels = choose_kernels(device, model.dtype)
             decoder = build_decoder(model, kernels, checkpoint.max_context)
-            sizes = size_engine(settings, decoder.layers, kernels, checkpoint.max_context)
+            if checkpoint.images:
+                checkpoint.images.tower.to(device, kernels.activation_dtype)
+            sizes = size_engine(settings, decoder.layers, kernels, checkpoint.max_context, checkpoint.vocabulary.size)
             pool = BlockPool(sizes.blocks, kernels.block_size)
-            return cls(
-                checkpoint, Scheduler(pool, sizes.max_jobs, sizes.chunk_size), Runner(decoder, kernels, pool.size)
-            )
+            scheduler = Scheduler[Job](pool, sizes.max_jobs, sizes.chunk_size, sizes.max_scored)
+            return cls(checkpoint, scheduler, Runner(decoder, kernels, pool.size, checkpoint.vocabulary))
 
     def step(self) -> None:
         with self._lock:
@@ -56,10 +56,10 @@ class Engine:
             if not chunks:
                 return
             work = self.runner.pack(chunks)
-        tokens = iter(self.runner.run(work))
+        self.runner.run(work)
         with self._lock:
-            for chunk in chunks:
-                self._record(chunk, next(tokens) if chunk.samples else None)
+            for turn in work.turns:
+                self._record(turn)
 
     @property
     def busy(self) -> bool:
@@ -70,9 +70,18 @@ class Engine:
         """The most tokens that a prompt and its answer may add up to."""
         return self._intake.longest
 
-    def prepare(self, job_id: str, request: Request, written: Sequence[int] = ()) -> Job:
-        """Tokenise and check a request, or raise `JobFailed`. `written` is the output to continue from."""
-        return self._intake.prepare(job_id, request, written)
+    def prepare(
+        self,
+        job_id: str,
+        request: Request,
+        progress: Progress | None = None,
+        abandoned: Callable[[], bool] = lambda: False,
+    ) -> Job:
+        """Tokenise and check a request, compile its grammar and encode its images, or raise `JobFailed`.
+
+        That can take seconds, while other jobs go on. It gives up early if `abandoned()` becomes true.
+        """
+        return self._intake.prepare(job_id, request, progress or Progress(), abandoned)
 
     def add(self, job: Job) -> None:
         with self._lock:
@@ -101,23 +110,23 @@ class Engine:
         with self._lock:
             return self.scheduler.room(PRIORITIES.index(priority))
 
-    def _record(self, chunk: Chunk[Job], token_id: int | None) -> None:
-        job, update = chunk.job, Update(chunk.job.id)
+    def _record(self, turn: Turn) -> None:
+        job, update = turn.job, Update(turn.job.id)
         if not job.running:  # Cancelled while the model ran.
             return
-        if token_id == NO_TOKEN:
+        if turn.met_nan:
             self._isolate_or_fail(job)
             return
-        self.scheduler.pool.mark_written(job.sequence, chunk.length)
-        if job.prefilled < job.sequence.computed <= job.prompt_tokens:
-            update.prefilled = job.prefilled = job.sequence.computed
-        if token_id is not None:
-            update.token_ids.append(token_id)
-            update.text, reason = job.append(token_id)
-            if reason:
-                self._end(job, update, reason)
-                return
-        if update.token_ids or update.prefilled:
+        self.scheduler.mark_written(turn.chunk)
+        job.note_prefill(update, turn.prompt_logprobs)
+        ending: Ending | None = turn.failure
+        if turn.drawn:
+            ending = job.note_draw(update, turn.drawn, turn.logprob)
+        elif turn.chunk.samples and not job.max_tokens:
+            ending = "length"
+        if ending:
+            self._end(job, update, ending)
+        elif update.token_ids or update.prefilled:
             self._updates.append(update)
 
     def _isolate_or_fail(self, job: Job) -> None:
@@ -128,13 +137,15 @@ class Engine:
         if job.isolated:
             self._end(job, Update(job.id), JobFailed("non_finite_logits", "The model's logits were NaN or infinite."))
         else:
-            self.scheduler.pool.release(job.sequence)
-            job.sequence.cache_scope, job.isolated = uuid.uuid4().hex, True
+            self.scheduler.release(job)
+            job.isolated = True
+            for sequence in job.sequences:
+                sequence.cache_scope = uuid.uuid4().hex
         self.scheduler.pool.forget_idle()
 
     def _end(self, job: Job, update: Update, ending: Ending) -> None:
-        update.text += job.output.finish()
-        update.ending = "stop" if ending == "length" and job.output.stopped else ending
+        held_back, update.ending = job.finish(ending)
+        update.pieces += held_back
         self._updates.append(update)
         self.scheduler.remove(job)
         del self._jobs[job.id]

@@ -29,11 +29,13 @@ class _Defaults(NamedTuple):
 # A host's memory is shared, with other workers among others. A card's is the worker's own.
 _CPU = _Defaults(max_jobs=64, chunk_size=256, memory_share=0.25)
 _ACCELERATOR = _Defaults(max_jobs=256, chunk_size=2048, memory_share=0.8)
+_SCORED_LOGITS = 2**26  # For `prompt_logprobs`, in one step, however large the chunk.
 
 
 class Sizes(NamedTuple):
     max_jobs: int
     chunk_size: int
+    max_scored: int
     blocks: int
 
 
@@ -61,7 +63,9 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-def size_engine(settings: EngineSettings, layers: list[AttentionLayer], kernels: Kernels, max_context: int) -> Sizes:
+def size_engine(
+    settings: EngineSettings, layers: list[AttentionLayer], kernels: Kernels, max_context: int, vocab_size: int
+) -> Sizes:
     defaults = _ACCELERATOR if kernels.device.type == "cuda" else _CPU
     max_jobs = settings.max_jobs or defaults.max_jobs
     chunk_size = 1 << ((settings.chunk_size or defaults.chunk_size) - 1).bit_length()
@@ -78,4 +82,4 @@ def size_engine(settings: EngineSettings, layers: list[AttentionLayer], kernels:
             f"a KV cache of {blocks * kernels.block_size} tokens needs {blocks * block_bytes / 2**30:.1f} GiB, "
             f"and {free / 2**30:.1f} GiB is free."
         )
-    return Sizes(max_jobs, chunk_size, blocks)
+    return Sizes(max_jobs, chunk_size, max(1, _SCORED_LOGITS // vocab_size), blocks)

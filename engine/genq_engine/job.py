@@ -1,13 +1,27 @@
 """One generation in progress, and the news it gives of itself."""
 
+from collections import abc
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from genq_engine.sampling.sampler import SamplerSettings
+from genq_engine.constraints.constraint import Constraint
+from genq_engine.sampling.chain import Chain, Row
+from genq_engine.sampling.sampler import Drawn
 from genq_engine.scheduling.scheduler import Schedulable
-from genq_engine.text.output import OutputText
-from genq_protocol import FinishReason, JobFailed, Sampling, Usage
+from genq_engine.text.output import Output
+from genq_engine.text.pieces import Piece, Text
+from genq_engine.vision.encoder import EncodedImage
+from genq_protocol import FailedCall, FinishReason, JobFailed, Logprob, Sampling, Usage
 
 Ending = FinishReason | JobFailed
+
+
+class Progress(NamedTuple):
+    """What a job has already given out, for another engine to go on from."""
+
+    token_ids: abc.Sequence[int] = ()
+    mirostat_mu: float | None = None
+    prompt_logprobs: int = 0  # How many entries.
 
 
 @dataclass(slots=True)
@@ -16,20 +30,32 @@ class Update:
 
     job_id: str
     token_ids: list[int] = field(default_factory=list)
-    text: str = ""
+    logprobs: list[Logprob] = field(default_factory=list)
+    mirostat_mu: float | None = None
+    pieces: list[Piece] = field(default_factory=list)
     prefilled: int | None = None  # Prompt tokens done, when the step advanced the prompt.
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
     ending: Ending | None = None
+
+    @property
+    def text(self) -> str:
+        """The part of `pieces` that belongs to the answer."""
+        texts = (piece for piece in self.pieces if isinstance(piece, Text | FailedCall))
+        return "".join(piece.text for piece in texts if isinstance(piece, FailedCall) or piece.kind == "content")
 
 
 @dataclass(eq=False, kw_only=True)
 class Job(Schedulable):
     id: str
     sampling: Sampling  # With every default filled in.
-    sampler_settings: SamplerSettings
     prompt_tokens: int
     max_tokens: int
     stop_ids: frozenset[int]
-    output: OutputText
+    chain: Chain
+    constraint: Constraint | None
+    output: Output
+    images: dict[bytes, EncodedImage]  # By digest.
+    unsent_logprobs: list[Logprob]  # The prompt's first entry, which needs no step, until there is an update.
     prefilled: int = 0  # The furthest it has been: preemption does not set it back.
     isolated: bool = False  # It met a NaN, and is being recomputed apart from the prefix cache.
 
@@ -45,12 +71,43 @@ class Job(Schedulable):
             completion_tokens=self.completion_tokens,
         )
 
-    def append(self, token_id: int) -> tuple[str, FinishReason | None]:
-        """Take a sampled token. Return the text it releases, and the reason if it is the last."""
-        self.sequence.token_ids.append(token_id)
+    def next_row(self) -> Row:
+        """What the sampler needs for the next token. Raises `JobFailed` if there can be none."""
+        return self.chain.next_row(self.constraint.allowed() if self.constraint else None)
+
+    def note_prefill(self, update: Update, logprobs: list[Logprob]) -> None:
+        if self.prefilled < self.sequence.computed <= self.prompt_tokens:
+            update.prefilled = self.prefilled = self.sequence.computed
+            update.prompt_logprobs, self.unsent_logprobs = self.unsent_logprobs + logprobs, []
+            self.sequence.unscored = self.sequence.unscored[len(logprobs) :]
+
+    def note_draw(self, update: Update, drawn: Drawn, logprob: Logprob | None) -> Ending | None:
+        self.chain.adapt(drawn.probability)
+        update.token_ids, update.mirostat_mu = [drawn.token_id], self.chain.mu
+        update.logprobs = [logprob] if logprob else []
+        update.pieces, ending = self.append(drawn.token_id)
+        return ending
+
+    def append(self, token_id: int) -> tuple[list[Piece], Ending | None]:
+        """Take a sampled token. Return the pieces that it releases, and the ending if it is the last."""
+        for sequence in self.sequences:
+            sequence.token_ids.append(token_id)
         if token_id in self.stop_ids:
-            return "", "stop"
-        text = self.output.push(token_id)
-        if self.output.stopped:
-            return text, "stop"
-        return text, "length" if self.completion_tokens >= self.max_tokens else None
+            return [], "stop"
+        self.chain.push(token_id)
+        pieces = self.output.push(token_id, may_stop=self.completion_tokens > self.sampling.min_tokens)
+        if self.constraint:
+            try:
+                self.constraint.push(token_id, pieces)
+            except JobFailed as failure:
+                return [], failure
+        if self.output.stopped or (self.constraint and self.constraint.is_complete):
+            return pieces, "stop"
+        return pieces, "length" if self.completion_tokens >= self.max_tokens else None
+
+    def finish(self, ending: Ending) -> tuple[list[Piece], Ending]:
+        """Release what was held back, which may turn out to hold a stop string or a tool call."""
+        pieces = self.output.finish(is_whole=ending == "stop")
+        if ending == "length" and self.output.stopped:
+            ending = "stop"
+        return pieces, "tool_calls" if ending == "stop" and self.output.has_called else ending

@@ -25,6 +25,9 @@ class RequestFields(TypedDict, total=False):
 
     messages: Sequence[Message | Mapping[str, Any]] | None
     sampling: Sampling | Mapping[str, Any]
+    think: bool | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
     model: str | None
     priority: Priority
     job_id: str | None

@@ -7,8 +7,9 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from genq_protocol.errors import JobFailed
 from genq_protocol.sampling import Sampling
 from genq_protocol.schema import Output
+from genq_protocol.tools import ToolCall
 
-FinishReason = Literal["stop", "length", "cancelled", "timeout"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "timeout"]
 
 
 def _known_fields(sampling: object) -> object:
@@ -32,6 +33,21 @@ class Error(Output):
     message: str
 
 
+class TopLogprob(Output):
+    id: int
+    text: str
+    logprob: float
+
+
+class Logprob(Output):
+    """A token under the model's raw distribution, and the likeliest tokens in its place."""
+
+    id: int
+    text: str
+    logprob: float | None = None  # None for a prompt's first token, which nothing predicts.
+    top: list[TopLogprob]
+
+
 class _Event(Output):
     seq: int
     elapsed: float  # Seconds since the job was submitted.
@@ -52,27 +68,43 @@ class Prefill(_Event):
     type: Literal["prefill"] = "prefill"
     done: int
     total: int
+    logprobs: list[Logprob] | None = None  # The next entries of `prompt_logprobs`.
 
 
-class Content(_Event):
+class Sampled(_Event):
     """`token_ids` are those sampled since the last event. Text can lag behind them: it may be held back."""
 
+    token_ids: list[int] = Field(default_factory=list)
+    logprobs: list[Logprob] | None = None  # One for each of them.
+    mirostat_mu: float | None = None  # For a worker that takes over: it cannot be worked out from the ids.
+
+
+class Reasoning(Sampled):
+    type: Literal["reasoning"] = "reasoning"
+    text: str
+
+
+class Content(Sampled):
     type: Literal["content"] = "content"
     text: str
-    token_ids: list[int]
+    failed_call: str | None = None  # Set when the text is a tool call that cannot be used, to the reason.
 
 
-class End(_Event):
+class ToolCalled(Sampled):
+    type: Literal["tool_call"] = "tool_call"
+    tool_call: ToolCall
+
+
+class End(Sampled):
     """The last event. It has either a `finish_reason` or an `error`."""
 
     type: Literal["end"] = "end"
     finish_reason: FinishReason | None = None
     error: Error | None = None
     usage: Usage
-    token_ids: list[int] = Field(default_factory=list)  # Those that gave no text, such as a final EOS.
 
 
-Event = Started | Prefill | Content | End
+Event = Started | Prefill | Reasoning | Content | ToolCalled | End
 
 _EVENT = TypeAdapter[Event](Annotated[Event, Field(discriminator="type")])
 

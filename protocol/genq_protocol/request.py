@@ -2,10 +2,13 @@
 
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import Field, model_validator
 
+from genq_protocol.limits import MAX_TOOLS
+from genq_protocol.prompts import Message, Messages, Prompt
 from genq_protocol.sampling import Sampling
-from genq_protocol.schema import Input, Text, TokenId
+from genq_protocol.schema import Input, Name
+from genq_protocol.tools import NamedTool, Tool, ToolChoice, tool_name
 
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
@@ -15,37 +18,20 @@ LOW_PRIORITY_TURN = 16
 DEFAULT_RESULT_TTL = 24 * 60 * 60
 _TEN_YEARS = 10 * 365 * 24 * 60 * 60
 
-
-def _not_empty(prompt: str | list[int]) -> str | list[int]:
-    if not prompt:
-        raise ValueError("the prompt is empty")
-    return prompt
-
-
 Seconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
-Name = Annotated[Text, Field(min_length=1, max_length=256)]
 JOB_ID = r"[A-Za-z0-9_-]{1,128}"
 JobId = Annotated[str, Field(pattern=f"^{JOB_ID}$")]
-# Choosing the branch first gives one error for a bad prompt, not one for each form it might have had.
-Prompt = Annotated[
-    Annotated[Text, Tag("text")] | Annotated[list[TokenId], Tag("ids")],
-    Discriminator(lambda prompt: "text" if isinstance(prompt, str | bytes) else "ids"),
-    AfterValidator(_not_empty),
-]
-
-
-class Message(Input):
-    role: Name
-    content: Text
-    name: Name | None = None
 
 
 class Request(Input):
     """One generation job. Give `prompt` (text or token ids) or `messages`."""
 
     prompt: Prompt | None = None
-    messages: list[Message] | None = Field(default=None, min_length=1)
+    messages: Messages | None = None
     sampling: Sampling = Sampling()
+    think: bool | None = None
+    tools: list[Tool] | None = Field(default=None, max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
     model: Name | None = None
     priority: Priority = "normal"
     job_id: JobId | None = None
@@ -74,4 +60,32 @@ class Request(Input):
     def _has_one_prompt(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("give either prompt or messages, and not both")
+        if self.messages is None and (self.think is not None or self.tools):
+            raise ValueError("think and tools work through the chat template, so they need messages, not prompt")
         return self
+
+    @model_validator(mode="after")
+    def _choice_fits_tools(self) -> Self:
+        names = [tool_name(tool) for tool in self.tools or ()]
+        if len(set(names)) < len(names):
+            raise ValueError("tools: two have the same name")
+        if self.must_call and not self.callable_tools:
+            raise ValueError("tool_choice asks for a tool that is not in tools")
+        if self.must_call and self.sampling.constraint:
+            raise ValueError(f"tool_choice forces a call, so {self.sampling.constraint} would have no answer to shape")
+        return self
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        """Those that the model is shown."""
+        return [] if self.tool_choice == "none" else self.tools or []
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if isinstance(self.tool_choice, NamedTool):
+            return [tool for tool in self.offered_tools if tool_name(tool) == self.tool_choice.function.name]
+        return self.offered_tools

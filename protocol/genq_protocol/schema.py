@@ -1,8 +1,11 @@
 """The base classes of everything that crosses between a producer and a worker."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from genq_protocol.limits import MAX_JSON_DEPTH
 
 
 class Input(BaseModel):
@@ -22,5 +25,24 @@ def _encodable(text: str) -> str:
     return text
 
 
+def plain_json(value: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `value`, if any JSON reader could take it."""
+    _check_depth(value, MAX_JSON_DEPTH)
+    try:
+        return dict(json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode()))
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _check_depth(value: object, allowed: int) -> None:
+    if isinstance(value, dict | list | tuple):
+        if not allowed:
+            raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep")
+        for child in value.values() if isinstance(value, dict) else value:
+            _check_depth(child, allowed - 1)
+
+
 Text = Annotated[str, AfterValidator(_encodable)]
+Name = Annotated[Text, Field(min_length=1, max_length=256)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(plain_json)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]

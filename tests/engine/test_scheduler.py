@@ -10,20 +10,22 @@ from genq_engine.scheduling.scheduler import Schedulable, Scheduler
 from genq_engine.scheduling.sequence import Sequence
 
 BLOCK = 4
+MAX_SCORED = 6
 HIGH, NORMAL, LOW = range(3)
 
 
 class Bench:
     def __init__(self, blocks=64, max_jobs=8, chunk_size=16):
         self.pool = BlockPool(blocks, BLOCK)
-        self.scheduler = Scheduler(self.pool, max_jobs, chunk_size)
+        self.scheduler = Scheduler(self.pool, max_jobs, chunk_size, MAX_SCORED)
         self.final_length = {}
         self.endings = Counter()
         self.tokens_computed = 0
         self._slots = {}
 
-    def add(self, prompt, new_tokens=1, rank=NORMAL, scope=None):
-        job = Schedulable(sequence=Sequence(list(prompt), scope), rank=rank)
+    def add(self, prompt, new_tokens=1, rank=NORMAL, scope=None, negative=None, scored=False):
+        job = Schedulable(sequences=[Sequence(list(ids), scope) for ids in (prompt, negative) if ids], rank=rank)
+        job.sequence.unscored = range(len(prompt) - 1 if scored else 0)
         self.final_length[job] = len(prompt) + new_tokens
         self.scheduler.add(job)
         return job
@@ -36,22 +38,30 @@ class Bench:
         chunks = self.scheduler.schedule()
         assert bool(chunks) == bool(self.scheduler.jobs), "deadlock"
         assert sum(job.running for job in self.scheduler.jobs) <= self.scheduler.max_jobs
-        assert sum(c.length for c in chunks if not c.job.decoding) <= self.scheduler.chunk_size
+        assert sum(sum(c.lengths) for c in chunks if not c.job.decoding) <= self.scheduler.chunk_size + 1
+        assert sum(len(c.job.sequence.scored_by(c.lengths[0])) for c in chunks) <= MAX_SCORED
         for chunk in chunks:
             assert chunk.job.running, "a preempted job would write to blocks that it no longer has"
-            self._forward(chunk.job.sequence, chunk.length)
+            assert any(chunk.lengths)
+            for sequence, length in zip(chunk.job.sequences, chunk.lengths, strict=True):
+                assert sequence.computed <= sequence.reusable, "the cache would hide logits that are wanted"
+                self._forward(sequence, length)
         for job in cancel_midway:
             self.end(job)
         for chunk in chunks:
             job = chunk.job
             if job.running:
-                self.pool.mark_written(job.sequence, chunk.length)
-                assert chunk.samples == (job.sequence.pending == 0)
+                job.sequence.unscored = job.sequence.unscored[len(job.sequence.scored_by(chunk.lengths[0])) :]
+                self.scheduler.mark_written(chunk)
+                assert {sequence.pending == 0 for sequence in job.sequences} == {chunk.samples}
                 if chunk.samples:
-                    job.sequence.token_ids.append(sum(job.sequence.token_ids) % 3)
+                    assert not job.sequence.unscored
+                    token_id = sum(job.sequence.token_ids) % 3
+                    for sequence in job.sequences:
+                        sequence.token_ids.append(token_id)
                     if len(job.sequence.token_ids) == self.final_length[job]:
                         self.end(job)
-        self.pool.audit(job.sequence for job in self.scheduler.jobs)
+        self.pool.audit(sequence for job in self.scheduler.jobs for sequence in job.sequences)
 
     def finish(self):
         for _ in range(20_000):
@@ -83,7 +93,13 @@ def test_random_arrivals_and_cancels_leak_nothing_and_end_each_job_once(seed, mo
             length = rng.randint(1, total - 1)
             shared = rng.randint(0, length)
             prompt = rng.choice(stems)[:shared] + rng.choices(range(3), k=length - shared)
-            bench.add(prompt, total - length, rng.randrange(3), rng.choice([None, None, "other"]))
+            negative = rng.choice(stems)[: rng.randint(1, total)] if rng.random() < 0.5 else None
+            if negative and (room := bench.pool.room_after([length, len(negative)])) > 0:
+                total = min(total, length + room)
+            else:
+                negative = None
+            scope = rng.choice([None, None, "other"])
+            bench.add(prompt, total - length, rng.randrange(3), scope, negative, scored=rng.random() < 0.2)
         if bench.scheduler.jobs and rng.random() < 0.15:
             bench.end(rng.choice(bench.scheduler.jobs))
         if rng.random() < 0.03:

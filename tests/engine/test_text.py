@@ -6,7 +6,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
-from genq_engine.text.detokenizer import Detokenizer, special_ids
+from genq_engine import Progress
+from genq_engine.text.detokenizer import Detokenizer, special_tokens
 from genq_engine.text.stop_strings import StopStrings
 from genq_protocol import Request, Sampling
 from tests.support.engines import add, drain, generate, load, script
@@ -34,7 +35,7 @@ TOKENIZERS = {
 
 
 def stream(tokenizer, token_ids, continues=()):
-    detokenizer = Detokenizer(tokenizer, special_ids(tokenizer), continues)
+    detokenizer = Detokenizer(tokenizer, frozenset(special_tokens(tokenizer)), continues)
     return [*map(detokenizer.push, token_ids), detokenizer.unreleased_text()]
 
 
@@ -111,12 +112,12 @@ def test_held_text_comes_out_once_on_a_cancel(engine):
     for _ in range(4):
         engine.step()
     engine.cancel("job")
-    assert drain(engine)["job"].pieces == [" ", "", "", "", "Ali"]
+    assert [update.text for update in drain(engine)["job"].updates] == [" ", "", "", "", "Ali"]
 
 
 def test_a_resumed_job_rebuilds_what_was_held_back(engine):
     request = Request(prompt="x", sampling=Sampling(stop=["ozzy"]))
-    script(engine, "ho€!").add(engine.prepare("job", request, written=list("ho€".encode()[:3])))
+    script(engine, "ho€!").add(engine.prepare("job", request, Progress(list("ho€".encode()[:3]))))
     assert drain(engine)["job"].text == "o€!"
 
 

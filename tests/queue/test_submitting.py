@@ -28,7 +28,7 @@ def queued(client):
         ({"prompt": "a", "job_id": "a\n"}, "job_id"),
         ({"prompt": "a", "timeout": 0}, "timeout"),
         ({"prompt": "a", "result_ttl": 1e30}, "result_ttl"),
-        ({"prompt": "a", "sampling": {"max_tokens": 0}}, "max_tokens"),
+        ({"prompt": "a", "sampling": {"max_tokens": -1}}, "max_tokens"),
         ({"prompt": "a", "sampling": {"stop": [""]}}, "stop"),
         ({"prompt": "a", "sampling": {"stop_token_ids": [-1]}}, "stop_token_ids"),
         ({"prompt": "a", "sampling": {"temprature": 1}}, "temprature"),

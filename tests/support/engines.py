@@ -1,13 +1,16 @@
 """Ways to drive an engine, and to stand in for its model."""
 
+import json
 import random
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import torch
+
 from genq_engine import Engine, EngineSettings
-from genq_protocol import Request, Sampling
-from tests.support.models import EOS
+from genq_engine.text.pieces import Text
+from genq_protocol import FailedCall, Request, Sampling, ToolCall
 
 PATIENCE = 60  # For things that must happen. Nothing waits this long unless the test is failing.
 
@@ -26,17 +29,36 @@ def greedy(max_tokens, **settings):
 
 @dataclass
 class Outcome:
-    token_ids: list = field(default_factory=list)
-    pieces: list = field(default_factory=list)
-    ending: object = None
+    updates: list = field(default_factory=list)
+
+    def __getattr__(self, name):
+        """token_ids, logprobs, prompt_logprobs or pieces, from all the updates."""
+        return [item for update in self.updates for item in getattr(update, name)]
+
+    @property
+    def ending(self):
+        return self.updates[-1].ending if self.updates else None
 
     @property
     def text(self):
-        return "".join(self.pieces)
+        return "".join(update.text for update in self.updates)
+
+    @property
+    def reasoning(self):
+        return "".join(piece.text for piece in self.pieces if isinstance(piece, Text) and piece.kind == "reasoning")
+
+    @property
+    def calls(self):
+        functions = (piece.function for piece in self.pieces if isinstance(piece, ToolCall))
+        return [(function.name, json.loads(function.arguments)) for function in functions]
+
+    @property
+    def failed_calls(self):
+        return [piece for piece in self.pieces if isinstance(piece, FailedCall)]
 
 
 def audit(engine):
-    engine.scheduler.pool.audit(job.sequence for job in engine.scheduler.jobs)
+    engine.scheduler.pool.audit(sequence for job in engine.scheduler.jobs for sequence in job.sequences)
 
 
 def drain(engine):
@@ -48,15 +70,15 @@ def drain(engine):
     for update in engine.take_updates():
         outcome = outcomes[update.job_id]
         assert outcome.ending is None, "an update followed the ending"
-        outcome.token_ids += update.token_ids
-        outcome.pieces.append(update.text)
-        outcome.ending = update.ending
+        outcome.updates.append(update)
     assert engine.scheduler.pool.free == engine.scheduler.pool.size
     return outcomes
 
 
-def add(engine, job_id, prompt, sampling, **fields):
-    job = engine.prepare(job_id, Request(prompt=prompt, sampling=sampling, **fields))
+def add(engine, job_id, prompt, sampling, progress=None, **fields):
+    """`prompt` is text, ids or messages."""
+    form = "messages" if isinstance(prompt[0], dict) else "prompt"
+    job = engine.prepare(job_id, Request(**{form: prompt}, sampling=sampling, **fields), progress)
     engine.add(job)
     return job
 
@@ -67,10 +89,24 @@ def generate(engine, prompt, sampling, **fields):
 
 
 def script(engine, output):
-    """Make the model write `output` (text or ids) for every job, and then EOS for ever."""
-    token_ids = list(output.encode() if isinstance(output, str) else output)
-    engine.runner.run = lambda work: [token_ids[at] if at < len(token_ids) else EOS for at in work.positions]
+    """Make the model all but sure of `output` (text or ids) for every job, and then of EOS for ever."""
+    tokenizer = engine.checkpoint.tokenizer
+    token_ids = tokenizer.encode(output, add_special_tokens=False) if isinstance(output, str) else list(output)
+
+    def forward(work):
+        logits = torch.zeros(len(work.batch.logit_rows), engine.checkpoint.vocabulary.size)
+        for turn in work.turns:
+            if turn.draws:
+                at = turn.job.completion_tokens
+                logits[turn.row, token_ids[at] if at < len(token_ids) else tokenizer.eos_token_id] = 1000
+        return logits
+
+    engine.runner.forward = forward
     return engine
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
 
 
 class Gate:

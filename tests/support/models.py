@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 
 BOS, EOS, END_OF_TURN = 256, 257, 258
@@ -85,9 +86,11 @@ def byte_tokenizer(chat_template=TEMPLATE):
     )
 
 
-def save_tiny(folder, model_type="llama", *, seed=0, generation=None, chat_template=TEMPLATE, **config):
+def save_tiny(folder, model_type="llama", *, seed=0, generation=None, chat_template=TEMPLATE, tokenizer=None, **config):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_SIZES | config))
+    tokenizer = tokenizer or byte_tokenizer(chat_template)
+    config = _SIZES | {"vocab_size": len(tokenizer)} | config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config))
     with torch.no_grad():
         for weight in model.parameters():
             if weight.dim() == 1:  # Norms start at one and biases at zero, which would hide a missing one.
@@ -95,7 +98,7 @@ def save_tiny(folder, model_type="llama", *, seed=0, generation=None, chat_templ
     for name, value in (generation or {}).items():
         setattr(model.generation_config, name, value)
     model.save_pretrained(folder)
-    byte_tokenizer(chat_template).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 

@@ -3,12 +3,13 @@
 import time
 from typing import Any, NamedTuple
 
-from genq_engine import Job, Update
+from genq_engine import Job, Progress, Update
 from genq_engine.job import Ending
-from genq_protocol import Content, End, Event, JobFailed, Prefill, Result, Sampling, Started, Usage
-from genq_protocol.events import Error, parse_event
-from genq_protocol.result import sampled_ids
+from genq_protocol import End, Event, JobFailed, Prefill, Result, Sampling, Started, Usage
+from genq_protocol.events import Error, Sampled, parse_event
+from genq_protocol.result import logprobs_in, sampled_ids
 from genq_protocol.store import layout, records
+from genq_worker.unsent import Unsent
 
 
 class Claim(NamedTuple):
@@ -46,6 +47,7 @@ class Assignment:
         self.deadline: float | None = None
         self.ending: Ending | None = None
         self.handing_back = False
+        self.dismissed = False
         try:
             self.log = [parse_event(entry) for entry in claim.log]
         except JobFailed as failure:
@@ -54,19 +56,34 @@ class Assignment:
         self._worker = worker
         self._submitted = time.monotonic() - claim.age / 1000
         self._stored = len(self.log)  # Events that Redis has confirmed.
-        # Progress not yet made into events. Steps that end while a report is in flight merge here.
-        self._prefilled: int | None = None
-        self._text = ""
-        self._token_ids: list[int] = []
+        self._claimed = time.monotonic()
+        self._unsent = Unsent()
+
+    @property
+    def is_over(self) -> bool:
+        """This worker will do no more of it."""
+        return bool(self.ending or self.handing_back or self.dismissed)
+
+    @property
+    def progress(self) -> Progress:
+        states = [event.mirostat_mu for event in self.log if isinstance(event, Sampled) and event.token_ids]
+        return Progress(sampled_ids(self.log), states[-1] if states else None, len(logprobs_in(self.log, Prefill)))
+
+    @property
+    def has_output(self) -> bool:
+        progress = self.progress
+        return bool(progress.token_ids or progress.prompt_logprobs)
 
     @property
     def usage(self) -> Usage:
         return self.job.usage if self.job else Usage(completion_tokens=len(sampled_ids(self.log)))
 
-    def start(self, job: Job, revision: str | None, timeout: float | None) -> None:
-        self.job = job
+    def set_timeout(self, timeout: float | None) -> None:
         if timeout:
-            self.deadline = time.monotonic() + timeout - self.claim.ran / 1000
+            self.deadline = self._claimed + timeout - self.claim.ran / 1000
+
+    def start(self, job: Job, revision: str | None) -> None:
+        self.job = job
         self._add(
             Started,
             worker=self._worker,
@@ -77,20 +94,13 @@ class Assignment:
         )
 
     def absorb(self, update: Update) -> None:
-        self._prefilled = update.prefilled or self._prefilled
-        self._text += update.text
-        self._token_ids += update.token_ids
+        self._unsent.absorb(update)
         self.ending = update.ending
 
     def report(self) -> Report:
         """Every event that is not yet confirmed, and how the job ends."""
-        if self._prefilled and self.job:
-            self._add(Prefill, done=self._prefilled, total=self.job.prompt_tokens)
-            self._prefilled = None
-        # Tokens that gave no text wait for some, so the log always ends where the text state can be rebuilt.
-        if self._text:
-            self._add(Content, text=self._text, token_ids=self._token_ids)
-            self._text, self._token_ids = "", []
+        for kind, fields in self._unsent.take(self.job.prompt_tokens) if self.job else ():
+            self._add(kind, **fields)
         events, ending = self.log[self._stored :], "handed back" if self.handing_back else ""
         outcome: list[str] = []
         if self.ending:
@@ -104,7 +114,7 @@ class Assignment:
 
     def _end(self, ending: Ending) -> tuple[End, str, list[str]]:
         """The end event stays out of `log`, since a cancel that got to Redis first replaces it."""
-        fields = self._next() | {"usage": self.usage, "token_ids": self._token_ids}
+        fields = self._next() | self._unsent.sampled | {"usage": self.usage}
         if isinstance(ending, JobFailed):
             end = End(error=Error(code=ending.code, message=ending.message), **fields)
             return end, "failed", records.outcome_fields(ending, self._worker)

@@ -33,7 +33,7 @@ class Claimer:
     async def run(self) -> None:
         while not self._stopping:
             # This gets less urgent jobs off their queues. The scheduler sees that they then advance.
-            if self._until_turn <= 0 and self._roster.engine.room(self._turn).is_open:
+            if self._until_turn <= 0 and self._roster.room(self._turn).is_open:
                 await self._claim([self._turn], most=1)
                 self._turn, self._until_turn = next(self._turns), LOW_PRIORITY_TURN - 1
             claimed, left_for_others = await self._claim(PRIORITIES, most=max(1, self._until_turn))
@@ -45,7 +45,7 @@ class Claimer:
         settings, engine = self._settings, self._roster.engine
         offers = []
         for priority in priorities:
-            room = engine.room(priority)
+            room = self._roster.room(priority)
             if not room.is_open:
                 break
             queue = layout.queue_name(settings.model, priority)

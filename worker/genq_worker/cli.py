@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import typer
 from pydantic import TypeAdapter
 
-from genq import Client, JobFailed, Request, Sampling
+from genq import Client, JobFailed, Reasoning, Request, Sampling
+from genq.async_client import text_of
 from genq.terminal import show
-from genq_protocol.request import Name
+from genq_protocol.schema import Name
 from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint
 from genq_worker.embedded import embedded
 from genq_worker.loading import load_engine
@@ -92,8 +93,11 @@ def run(
 
 def _print_answer(client: Client, request: Request) -> None:
     (job,) = client.submit_many([request])
-    for piece in job.text():
-        show(piece, sys.stdout)
+    for event in job.stream():
+        if isinstance(event, Reasoning):
+            show(event.text, sys.stderr)
+        else:
+            show(text_of(event), sys.stdout)
     show("\n", sys.stdout)
 
 

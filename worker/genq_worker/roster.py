@@ -3,16 +3,18 @@
 import asyncio
 import time
 from collections import Counter
+from functools import partial
 
 from structlog.typing import FilteringBoundLogger
 
-from genq_engine import Engine, Job
-from genq_protocol import FinishReason, JobFailed, Request
-from genq_protocol.result import last_start, sampled_ids
-from genq_protocol.store import records
+from genq_engine import Engine, Job, Room
+from genq_protocol import FinishReason, JobFailed, Priority
 from genq_protocol.store.bell import Bell
 from genq_worker.assignment import Assignment
+from genq_worker.preparing import Preparer
 from genq_worker.stepper import Stepper
+
+_MOST_PREPARING = 8  # Past this, the rest are left on the queue for other workers.
 
 
 class Roster:
@@ -25,6 +27,7 @@ class Roster:
         self.has_news = Bell()
         self.has_room = Bell()
         self.stepper = Stepper(engine, self.has_news.ring)
+        self._preparer = Preparer(engine, log)
         self._log = log
 
     async def admit(self, claimed: list[Assignment]) -> None:
@@ -32,20 +35,17 @@ class Roster:
             if earlier := self.assignments.get(assignment.id):  # It was taken from us, and we have it again.
                 self.dismiss(earlier, "lost")
             self.assignments[assignment.id] = assignment
-        # Off the loop, because tokenising a long prompt would hold up every stream.
-        prepared = await asyncio.to_thread(lambda: [self._prepare(assignment) for assignment in claimed])
-        for assignment, outcome in zip(claimed, prepared, strict=True):
-            if assignment.ending or self.assignments.get(assignment.id) is not assignment:
-                continue
-            if isinstance(outcome, JobFailed):
-                assignment.ending = outcome
-                continue
-            job, request = outcome
-            assignment.start(job, self.engine.checkpoint.revision, request.timeout)
-            self.engine.add(job)
-            self._log.info("job_started", job_id=job.id, prompt_tokens=job.prompt_tokens, priority=request.priority)
-        self.stepper.wake()
-        self.has_news.ring()
+        for assignment, outcome in zip(claimed, await self._preparer.prepare(claimed), strict=True):
+            if isinstance(outcome, asyncio.Future):
+                outcome.add_done_callback(partial(self._start_when_ready, assignment))
+            else:
+                self._start(assignment, outcome)
+
+    def room(self, priority: Priority) -> Room:
+        """The engine's room, less what the jobs still being prepared will take."""
+        room = self.engine.room(priority)
+        preparing = sum(not (assignment.job or assignment.is_over) for assignment in self.assignments.values())
+        return room._replace(jobs=room.jobs - preparing if preparing < _MOST_PREPARING else 0)
 
     def collect(self) -> None:
         """Pass the engine's updates to their assignments."""
@@ -82,6 +82,7 @@ class Roster:
     def dismiss(self, assignment: Assignment, outcome: str) -> None:
         """Forget a job that Redis no longer counts as ours."""
         del self.assignments[assignment.id]
+        assignment.dismissed = True
         self.engine.cancel(assignment.id)
         self.collect()  # Discards its last updates before the id can be claimed again.
         self.endings[outcome] += 1
@@ -89,20 +90,25 @@ class Roster:
         error = {"error": assignment.ending.code} if isinstance(assignment.ending, JobFailed) else {}
         self._log.info("job_left", job_id=assignment.id, outcome=outcome, **error, **dict(assignment.usage))
 
-    def _prepare(self, assignment: Assignment) -> tuple[Job, Request] | JobFailed:
-        try:
-            request = records.read_request(assignment.claim.data)
-            written, started = sampled_ids(assignment.log), last_start(assignment.log)
-            same_weights = assignment.claim.fingerprint.decode() == self.engine.checkpoint.fingerprint
-            if written and not same_weights:
-                raise JobFailed(
-                    "model_changed", "No worker is left with the weights that began this text. Retry the job."
-                )
-            sampling = started.sampling if started and same_weights else request.sampling
-            request = request.model_copy(update={"sampling": sampling, "priority": assignment.priority})
-            return self.engine.prepare(assignment.id, request, written), request
-        except JobFailed as failure:
-            return failure
-        except Exception as error:  # One job must not take the worker down. The message may quote its prompt.
-            self._log.error("job_broke", job_id=assignment.id, error=type(error).__name__)
-            return JobFailed("internal_error", f"The worker could not prepare the job: {error!r}")
+    def close(self) -> None:
+        """Stop preparing jobs."""
+        for assignment in self.assignments.values():
+            assignment.dismissed = True
+        self._preparer.close()
+
+    def _start_when_ready(self, assignment: Assignment, prepared: "asyncio.Future[Job | JobFailed]") -> None:
+        if not prepared.cancelled():
+            self._start(assignment, prepared.result())
+            self.has_room.ring()
+
+    def _start(self, assignment: Assignment, job: Job | JobFailed) -> None:
+        if assignment.is_over:
+            return
+        if isinstance(job, JobFailed):
+            assignment.ending = job
+        else:
+            assignment.start(job, self.engine.checkpoint.revision)
+            self.engine.add(job)
+            self._log.info("job_started", job_id=job.id, prompt_tokens=job.prompt_tokens, priority=assignment.priority)
+            self.stepper.wake()
+        self.has_news.ring()

@@ -47,6 +47,7 @@ class Worker:
             ):
                 await self._serve()
         finally:
+            self._roster.close()
             await self._store.close()
         self._log.info("worker_stopped")
 

@@ -1,5 +1,6 @@
 """The data that kernels work on."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -29,6 +30,13 @@ class Norm(NamedTuple):
     epsilon: float
 
 
+class Embedded(NamedTuple):
+    """Rows that are given their embeddings, such as an image's, in place of their tokens' own."""
+
+    rows: Tensor
+    values: Tensor
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence, of which the last `logits` need logits."""
 
@@ -36,10 +44,11 @@ class Span(NamedTuple):
     start: int
     blocks: list[int]
     logits: int
+    embedded: Sequence[Embedded] = ()
 
 
 class Batch(NamedTuple):
-    """Spans packed end to end with no padding. Every tensor is int64."""
+    """Spans packed end to end with no padding. Every index is int64."""
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -48,15 +57,18 @@ class Batch(NamedTuple):
     span_starts: Tensor  # [spans + 1]: each span's first row, then the number of tokens.
     block_tables: Tensor  # [spans, most blocks]
     logit_rows: Tensor  # [rows of logits]
+    embedded: Embedded | None = None
 
     @classmethod
     def pack(cls, spans: list[Span], block_size: int, device: torch.device) -> Self:
         token_ids: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
+        embedded: list[Embedded] = []
         starts = [0]
         tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), dtype=np.int64)
         for index, span in enumerate(spans):
+            embedded += (Embedded(rows + len(token_ids), values) for rows, values in span.embedded)
             token_ids += span.token_ids
             positions += range(span.start, span.start + len(span.token_ids))
             logit_rows += range(len(token_ids) - span.logits, len(token_ids))
@@ -66,4 +78,12 @@ class Batch(NamedTuple):
         token_spans = np.repeat(np.arange(len(spans)), np.diff(starts))
         slots = tables[token_spans, columns] * block_size + offsets
         fields = (token_ids, positions, slots, token_spans, starts, tables, logit_rows)
-        return cls(*(torch.from_numpy(np.asarray(field, dtype=np.int64)).to(device) for field in fields))
+        indices = [torch.from_numpy(np.asarray(field, dtype=np.int64)).to(device) for field in fields]
+        joined = [torch.cat(parts).to(device) for parts in zip(*embedded, strict=True)]
+        return cls._make([*indices, Embedded(*joined) if joined else None])
+
+    def embed(self, token_embeddings: Tensor) -> Tensor:
+        """Overwrite the rows that have embeddings of their own."""
+        if self.embedded:
+            token_embeddings[self.embedded.rows] = self.embedded.values.to(token_embeddings.dtype)
+        return token_embeddings

@@ -87,8 +87,21 @@ class Kernels:
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Each row's best float32 logits and their ids: NaN first, then falling, the lower id on a tie."""
-        ranked, ids = logits.float().sort(dim=1, descending=True, stable=True)
-        return ranked[:, :k], ids[:, :k]
+        ids = rank_keys(logits).topk(k, dim=1).indices
+        return logits.gather(1, ids).float(), ids
+
+    def remove_disallowed(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """Set float32 logits to -inf in place. `allowed` has a line of bytes for each of `rows`, low bit first."""
+        bits = allowed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
+        logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+
+def rank_keys(logits: Tensor) -> Tensor:
+    """Distinct int64 that fall in rank order. The low half of each is the complement of its token's id."""
+    # Adding zero makes one value of 0 and -0. Flipping a negative float's other bits makes it sort as an integer.
+    bits = (logits.float() + 0).view(torch.int32)
+    ordered = (bits ^ (bits >> 31 & 0x7FFFFFFF)).masked_fill_(logits.isnan(), 0x7FFFFFFF)
+    return ordered.long() << 32 | 0xFFFFFFFF - torch.arange(logits.shape[1], device=logits.device)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -6,13 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
 
+from genq_engine.chat.formats import ReplyFormat, find_format
+from genq_engine.chat.template import ChatTemplate
 from genq_engine.models import guards
 from genq_engine.models.general import ATTENTION_NAME
 from genq_engine.sampling.defaults import model_defaults
 from genq_engine.settings import EngineSettings
+from genq_engine.text.vocabulary import Vocabulary
+from genq_engine.vision.encoder import ImageEncoder
+from genq_engine.vision.families import FAMILIES
 from genq_protocol import ModelError, Sampling
 
 _SAMPLES_PER_TENSOR = 256
@@ -20,10 +25,13 @@ _SAMPLES_PER_TENSOR = 256
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All that is known of a model besides its weights."""
+    """All that is known of a model besides its language model's weights."""
 
     tokenizer: Any
-    vocab_size: int
+    vocabulary: Vocabulary
+    template: ChatTemplate
+    reply_format: ReplyFormat
+    images: ImageEncoder | None
     max_context: int
     eos_ids: frozenset[int]
     sampling_defaults: Sampling
@@ -40,16 +48,17 @@ def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Che
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
 
     config = AutoConfig.from_pretrained(settings.model, **source)
-    guards.check_config(config)
+    vision_family = FAMILIES.get(config.model_type)
+    guards.check_config(config.text_config if vision_family else config)
     max_context = guards.context_limit(config, settings.max_context)
     tokenizer = AutoTokenizer.from_pretrained(settings.model, **source)
     guards.check_tokenizer(tokenizer)
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = (AutoModelForImageTextToText if vision_family else AutoModelForCausalLM).from_pretrained(
         settings.model,
         dtype=getattr(torch, settings.dtype) if settings.dtype else _default_dtype(config, device),
-        attn_implementation=ATTENTION_NAME,
+        attn_implementation={"text_config": ATTENTION_NAME} if vision_family else ATTENTION_NAME,
         use_safetensors=True,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # They are refused below, by name.
@@ -57,18 +66,29 @@ def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Che
     )
     model, report = loaded
     guards.check_weights(model, report)
+    fingerprint = _fingerprint(config_file, tokenizer, model)
+    tower = vision_family(model, tokenizer, settings.model, source) if vision_family else None
+    model = tower.language_model if tower else model
 
     generation = model.generation_config.to_dict()
     if config_file.with_name("generation_config.json").exists():  # The call above passes over a broken one.
         generation = GenerationConfig.from_pretrained(config_file.parent).to_dict()
+    vocab_size = min(len(part.weight) for part in (model.get_input_embeddings(), model.get_output_embeddings()))
+    ends = _ids(generation.get("eos_token_id")) | _ids(tokenizer.eos_token_id)
+    eos_ids = frozenset(token_id for token_id in ends if 0 <= token_id < vocab_size)
+    vocabulary = Vocabulary(tokenizer, vocab_size, eos_ids)
+    template = ChatTemplate(tokenizer, takes_parts=tower is not None)
     checkpoint = Checkpoint(
         tokenizer=tokenizer,
-        vocab_size=model.get_input_embeddings().num_embeddings,
+        vocabulary=vocabulary,
+        template=template,
+        reply_format=find_format(tokenizer, template, list(filter(None, map(vocabulary.text, eos_ids)))),
+        images=ImageEncoder(tower) if tower else None,
         max_context=max_context,
-        eos_ids=_ids(generation.get("eos_token_id")) | _ids(tokenizer.eos_token_id),
+        eos_ids=eos_ids,
         sampling_defaults=model_defaults(generation),
         revision=revision,
-        fingerprint=_fingerprint(config_file, tokenizer, model),
+        fingerprint=fingerprint,
     )
     return checkpoint, model.requires_grad_(False).to(device)
 

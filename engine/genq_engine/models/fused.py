@@ -44,7 +44,7 @@ class FusedDecoder:
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         kernels = self._kernels
-        x = self._embeddings[batch.token_ids].to(kernels.activation_dtype)  # [tokens, hidden]
+        x = batch.embed(self._embeddings[batch.token_ids].to(kernels.activation_dtype))  # [tokens, hidden]
         residual = torch.zeros_like(x, dtype=torch.float32)
         for block, layer, cache in zip(self._blocks, self.layers, caches, strict=True):
             x = block.qkv(kernels.add_norm(x, residual, block.attention_norm))

@@ -35,11 +35,12 @@ AttentionInterface.register(ATTENTION_NAME, attention)
 
 
 def forward(
-    model: Any, token_ids: Tensor, positions: Tensor | None, logit_rows: Tensor, attend: Callable[..., Tensor]
+    model: Any, tokens: Tensor, positions: Tensor | None, logit_rows: Tensor, attend: Callable[..., Tensor]
 ) -> Tensor:
+    """`tokens` are ids, or their embeddings."""
     # The whole causal LM is called, because some families rescale the logits after the head.
     output = model(
-        input_ids=token_ids[None],
+        **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens[None]},
         position_ids=None if positions is None else positions[None],
         use_cache=False,
         logits_to_keep=logit_rows,
@@ -64,7 +65,8 @@ class GeneralDecoder:
             self._kernels.store(key, value, layer, cache, batch)
             return self._kernels.attend(query, layer, cache, batch)
 
-        return forward(self._model, batch.token_ids, batch.positions, batch.logit_rows, attend)
+        tokens = batch.embed(self._model.get_input_embeddings()(batch.token_ids)) if batch.embedded else batch.token_ids
+        return forward(self._model, tokens, batch.positions, batch.logit_rows, attend)
 
 
 def _use_kernel_linears(model: nn.Module, kernels: Kernels) -> None:

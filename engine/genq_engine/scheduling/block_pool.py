@@ -1,13 +1,15 @@
 """Hands out KV blocks and remembers full ones, so that a later prompt can reuse them."""
 
+from bisect import bisect_right
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from genq_engine.scheduling.sequence import Sequence
+from genq_engine.scheduling.sequence import ImageSpan, Sequence
 
-# What comes before a block (the previous block, or the cache scope), and the block's own tokens.
+# What comes before a block (the previous block, or the cache scope), the block's own tokens, and its images.
 # Keys are compared whole, so two prefixes cannot be confused the way two hashes can.
-PrefixKey = tuple[int | str | None, tuple[int, ...]]
+PrefixKey = tuple[int | str | None, tuple[int, ...], tuple[ImageSpan, ...]]
+Prefixes = dict[Sequence, list[int]]  # The cached blocks that each of a job's sequences would start from.
 
 
 class BlockPool:
@@ -31,9 +33,9 @@ class BlockPool:
         return len(self._empty) + len(self._idle)
 
     def cached_prefix(self, sequence: Sequence) -> list[int]:
-        """The blocks a sequence could start from. Its last token is left out: that one yields the logits."""
+        """The blocks a sequence could start from."""
         prefix: list[int] = []
-        for index in range((len(sequence.token_ids) - 1) // self.block_size):
+        for index in range(sequence.reusable // self.block_size):
             block = self._block_of.get(self.key(sequence, prefix, index))
             if block is None:
                 break
@@ -42,22 +44,27 @@ class BlockPool:
 
     def key(self, sequence: Sequence, blocks: list[int], index: int) -> PrefixKey:
         """The cache key of a sequence's block number `index`, given the blocks before it."""
-        start = index * self.block_size
+        start, end = index * self.block_size, (index + 1) * self.block_size
         parent = blocks[index - 1] if index else sequence.cache_scope
-        return parent, tuple(sequence.token_ids[start : start + self.block_size])
+        return parent, tuple(sequence.token_ids[start:end]), sequence.images_within(start, end)
 
-    def cost_to_start(self, sequence: Sequence, prefix: list[int]) -> int:
-        return self.blocks_for(sequence) - sum(1 for block in prefix if self._users[block])
+    def cost_to_start(self, prefixes: Prefixes) -> int:
+        return sum(
+            self.blocks_for(sequence) - sum(1 for block in prefix if self._users[block])
+            for sequence, prefix in prefixes.items()
+        )
 
     def cost_to_grow(self, sequence: Sequence) -> int:
         return self.blocks_for(sequence) - len(sequence.blocks)
 
-    def start(self, sequence: Sequence, prefix: list[int]) -> None:
-        """Give a sequence its cached prefix, and blocks for the rest of its tokens."""
-        sequence.blocks = [self._use(block) for block in prefix]
-        sequence.shared_blocks = len(prefix)
-        sequence.computed = len(prefix) * self.block_size
-        self.grow(sequence)
+    def start(self, prefixes: Prefixes) -> None:
+        """Give each sequence its cached prefix, and blocks for the rest of its tokens."""
+        for sequence, prefix in prefixes.items():
+            sequence.blocks = [self._use(block) for block in prefix]
+            sequence.shared_blocks = len(prefix)
+            sequence.computed = len(prefix) * self.block_size
+        for sequence in prefixes:  # Only now, or one could evict another's prefix.
+            self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> None:
         for _ in range(self.cost_to_grow(sequence)):
@@ -91,7 +98,7 @@ class BlockPool:
     def audit(self, sequences: Iterable[Sequence]) -> None:
         """Raise unless the books balance, given every sequence that holds blocks."""
         held = Counter(block for sequence in sequences for block in sequence.blocks)
-        parents = {parent for parent, _ in self._block_of if isinstance(parent, int)}
+        parents = {parent for parent, *_ in self._block_of if isinstance(parent, int)}
         checks = {
             "use counts": self._users == [held[block] for block in range(self.size)],
             "one state per block": sorted([*held, *self._idle, *self._empty]) == list(range(self.size)),
@@ -106,6 +113,14 @@ class BlockPool:
 
     def blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.token_ids) // self.block_size)
+
+    def room_after(self, lengths: list[int]) -> int:
+        """How many tokens can be added to each of several sequences, with the whole pool to themselves."""
+
+        def blocks_after(added: int) -> int:
+            return sum(-(-(length + added) // self.block_size) for length in lengths)
+
+        return bisect_right(range(self.size * self.block_size + 1), self.size, key=blocks_after) - 1
 
     def _evict_oldest(self) -> None:
         block, _ = self._idle.popitem(last=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
-from genq_engine.scheduling.block_pool import BlockPool, PrefixKey
+from genq_engine.scheduling.block_pool import BlockPool, Prefixes, PrefixKey
 from genq_engine.scheduling.sequence import Sequence
 from genq_protocol.request import LOW_PRIORITY_TURN
 
@@ -14,10 +14,18 @@ from genq_protocol.request import LOW_PRIORITY_TURN
 class Schedulable:
     """The unit that is admitted, preempted and freed."""
 
-    sequence: Sequence
+    sequences: list[Sequence]  # The prompt's, then the negative prompt's under guidance.
     rank: int  # Lower runs first.
     arrival: int = 0
     cached_tokens: int | None = None  # Set when first admitted.
+
+    @property
+    def sequence(self) -> Sequence:
+        return self.sequences[0]
+
+    @property
+    def pending(self) -> int:
+        return sum(sequence.pending for sequence in self.sequences)
 
     @property
     def running(self) -> bool:
@@ -25,7 +33,7 @@ class Schedulable:
 
     @property
     def decoding(self) -> bool:
-        return self.running and self.sequence.pending == 1
+        return self.running and self.pending == len(self.sequences)
 
 
 JobT = TypeVar("JobT", bound=Schedulable)
@@ -33,11 +41,20 @@ JobT = TypeVar("JobT", bound=Schedulable)
 
 @dataclass(frozen=True, slots=True)
 class Chunk(Generic[JobT]):
-    """The next `length` tokens of a job. The chunk that reaches its last token yields a new one."""
+    """The next tokens of each of a job's sequences. The chunk that reaches their ends yields a new token."""
 
     job: JobT
-    length: int
+    lengths: list[int]
     samples: bool
+
+    @classmethod
+    def of(cls, job: JobT, budget: int) -> "Chunk[JobT]":
+        """The sequences' last tokens go together, since the sampler needs all their logits, and count as one."""
+        lengths = []
+        for sequence in job.sequences:
+            lengths.append(min(sequence.pending - 1, budget))
+            budget -= lengths[-1]
+        return cls(job, [length + 1 for length in lengths] if budget else lengths, budget > 0)
 
 
 class Room(NamedTuple):
@@ -53,10 +70,11 @@ class Room(NamedTuple):
 
 
 class Scheduler(Generic[JobT]):
-    def __init__(self, pool: BlockPool, max_jobs: int, chunk_size: int) -> None:
+    def __init__(self, pool: BlockPool, max_jobs: int, chunk_size: int, max_scored: int) -> None:
         self.pool = pool
         self.max_jobs = max_jobs
         self.chunk_size = chunk_size
+        self.max_scored = max_scored  # Prompt tokens with logits in one step. Each takes a row of the vocabulary.
         self.jobs: list[JobT] = []  # Running and waiting, most urgent first.
         self.preemptions = 0
         self._arrivals = count()
@@ -68,91 +86,109 @@ class Scheduler(Generic[JobT]):
 
     def remove(self, job: JobT) -> None:
         self.jobs.remove(job)
-        self.pool.release(job.sequence)
+        self.release(job)
+
+    def release(self, job: JobT) -> None:
+        for sequence in job.sequences:
+            self.pool.release(sequence)
+
+    def mark_written(self, chunk: Chunk[JobT]) -> None:
+        for sequence, length in zip(chunk.job.sequences, chunk.lengths, strict=True):
+            self.pool.mark_written(sequence, length)
 
     def schedule(self) -> list[Chunk[JobT]]:
         """Never empty while there are jobs, provided that each fits the pool alone."""
         running = [job for job in self.jobs if job.running]
         self._grow(running)
         prefills = self._plan_prefills(running)
-        lengths = {job: 1 for job in running if job.decoding} | prefills
-        return [Chunk(job, length, length == job.sequence.pending) for job, length in lengths.items()]
+        return list(({job: Chunk.of(job, 1) for job in running if job.decoding} | prefills).values())
 
     def room(self, rank: int) -> Room:
         ahead = [job for job in self.jobs if job.rank <= rank]
         blocks = self.pool.free if len(ahead) == len(self.jobs) else self.pool.size - len(_blocks_of(ahead))
-        blocks -= len(ahead)
+        blocks -= _spare_blocks(ahead)
         # One chunk for the step that may be running, and one so that the step after it is full.
         prefill = 2 * self.chunk_size
         for job in ahead:
             if not job.running:
-                prefix = self.pool.cached_prefix(job.sequence)
-                blocks -= self.pool.cost_to_start(job.sequence, prefix)
-                prefill -= job.sequence.pending - len(prefix) * self.pool.block_size
+                prefixes = self._cached_prefixes(job)
+                blocks -= self.pool.cost_to_start(prefixes)
+                prefill -= job.pending - sum(map(len, prefixes.values())) * self.pool.block_size
             elif not job.decoding:
-                prefill -= job.sequence.pending
+                prefill -= job.pending
         return Room(self.max_jobs - len(ahead), blocks * self.pool.block_size, prefill)
 
     def _grow(self, running: list[JobT]) -> None:
         """Find a slot for each running job's newest token, at the cost of the least urgent jobs."""
         for job in running:
-            while job.running and self.pool.cost_to_grow(job.sequence) > self.pool.free:
-                self._preempt_last(running)
-            if job.running:
-                self.pool.grow(job.sequence)
+            for sequence in job.sequences:
+                while job.running and self.pool.cost_to_grow(sequence) > self.pool.free:
+                    self._preempt_last(running)
+                if job.running:
+                    self.pool.grow(sequence)
 
-    def _plan_prefills(self, running: list[JobT]) -> dict[JobT, int]:
-        lengths: dict[JobT, int] = {}
+    def _plan_prefills(self, running: list[JobT]) -> dict[JobT, Chunk[JobT]]:
+        chunks: dict[JobT, Chunk[JobT]] = {}
         being_written: set[PrefixKey] = set()
-        budget, admitting = self.chunk_size, True
+        budget, scoring_budget, admitting = self.chunk_size, self.max_scored, True
         new = [job for job in self.jobs if job.cached_tokens is None]
         for job in list(self.jobs):
-            sequence = job.sequence
-            if not budget:
+            if budget <= 0:
                 break
-            if job.decoding or not (job.running or admitting):
+            scoring = bool(job.sequence.unscored)
+            if job.decoding or not (job.running or admitting) or (scoring and scoring_budget <= 0):
                 continue
             if not job.running:
-                prefix = self.pool.cached_prefix(sequence)
-                reusable = sequence.pending > (len(prefix) + 1) * self.pool.block_size
-                if reusable and self.pool.key(sequence, prefix, len(prefix)) in being_written:
+                prefixes = self._cached_prefixes(job)
+                if not being_written.isdisjoint(self._next_reusable_keys(prefixes)):
                     continue  # A step from now, another job will have computed more of this prompt.
                 # Nothing passes a job that does not fit, or a long prompt could wait for ever.
-                if not (admitting := self._admit(job, prefix, running)):
+                if not (admitting := self._admit(job, prefixes, running)):
                     continue
-            being_written.add(self.pool.key(sequence, sequence.blocks, sequence.shared_blocks))
-            lengths[job] = min(sequence.pending, budget)
-            budget -= lengths[job]
+            chunk = chunks[job] = Chunk.of(job, min(budget, scoring_budget) if scoring else budget)
+            being_written.update(self.pool.key(s, s.blocks, s.shared_blocks) for s in job.sequences)
+            budget -= sum(chunk.lengths)
+            scoring_budget -= chunk.lengths[0] if scoring else 0
         for job in new:  # Only now: a promoted job could preempt one that already has a chunk.
             if job.running:
                 self._promote_overtaken(job)
-        return lengths
+        return chunks
 
-    def _admit(self, job: JobT, prefix: list[int], running: list[JobT]) -> bool:
-        if not self._fits(job, prefix, running):
+    def _cached_prefixes(self, job: JobT) -> Prefixes:
+        return {sequence: self.pool.cached_prefix(sequence) for sequence in job.sequences}
+
+    def _next_reusable_keys(self, prefixes: Prefixes) -> list[PrefixKey]:
+        return [
+            self.pool.key(sequence, prefix, len(prefix))
+            for sequence, prefix in prefixes.items()
+            if sequence.reusable >= (len(prefix) + 1) * self.pool.block_size
+        ]
+
+    def _admit(self, job: JobT, prefixes: Prefixes, running: list[JobT]) -> bool:
+        if not self._fits(prefixes, running):
             staying = [other for other in running if other.rank <= job.rank]
-            if len(staying) == len(running) or not self._would_fit_beside(job, prefix, staying):
+            if len(staying) == len(running) or not self._would_fit_beside(prefixes, staying):
                 return False
-            while not self._fits(job, prefix, running):
+            while not self._fits(prefixes, running):
                 self._preempt_last(running)
-        self.pool.start(job.sequence, prefix)
+        self.pool.start(prefixes)
         insort(running, job, key=_urgency)
         if job.cached_tokens is None:
             job.cached_tokens = job.sequence.computed
         return True
 
-    def _fits(self, job: JobT, prefix: list[int], running: list[JobT]) -> bool:
-        # A spare block for each running job keeps the newcomer from being preempted straight away.
-        needed = self.pool.cost_to_start(job.sequence, prefix) + len(running)
+    def _fits(self, prefixes: Prefixes, running: list[JobT]) -> bool:
+        needed = self.pool.cost_to_start(prefixes) + _spare_blocks(running)
         return len(running) < self.max_jobs and needed <= self.pool.free
 
-    def _would_fit_beside(self, job: JobT, prefix: list[int], staying: list[JobT]) -> bool:
+    def _would_fit_beside(self, prefixes: Prefixes, staying: list[JobT]) -> bool:
         """`_fits`, if every other job were preempted."""
-        needed = len(_blocks_of(staying).union(prefix)) + self.pool.blocks_for(job.sequence) - len(prefix)
-        return len(staying) < self.max_jobs and needed + len(staying) <= self.pool.size
+        held = _blocks_of(staying)
+        needed = sum(self.pool.blocks_for(s) - len(held.intersection(prefix)) for s, prefix in prefixes.items())
+        return len(staying) < self.max_jobs and len(held) + needed + _spare_blocks(staying) <= self.pool.size
 
     def _preempt_last(self, running: list[JobT]) -> None:
-        self.pool.release(running.pop().sequence)
+        self.release(running.pop())
         self.preemptions += 1
 
     def _promote_overtaken(self, admitted: JobT) -> None:
@@ -166,7 +202,12 @@ class Scheduler(Generic[JobT]):
 
 
 def _blocks_of(jobs: list[JobT]) -> set[int]:
-    return {block for job in jobs for block in job.sequence.blocks}
+    return {block for job in jobs for sequence in job.sequences for block in sequence.blocks}
+
+
+def _spare_blocks(jobs: list[JobT]) -> int:
+    """One for each sequence to grow into, so that a newcomer is not preempted straight away."""
+    return sum(len(job.sequences) for job in jobs)
 
 
 def _urgency(job: Schedulable) -> tuple[int, int]:

@@ -1,6 +1,15 @@
 """A run of tokens and the KV blocks that hold it."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class ImageSpan(NamedTuple):
+    """The tokens that stand for an image. Their ids are the same for any image of its shape."""
+
+    start: int
+    end: int
+    digest: bytes
 
 
 @dataclass(eq=False, slots=True)
@@ -9,6 +18,8 @@ class Sequence:
 
     token_ids: list[int]
     cache_scope: str | None = None
+    images: tuple[ImageSpan, ...] = ()
+    unscored: range = range(0)  # Positions whose logits are still wanted, to score the token after each.
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # Leading tokens whose keys and values have been written.
     shared_blocks: int = 0  # Leading blocks that came from, or were offered to, the prefix cache.
@@ -16,3 +27,16 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def reusable(self) -> int:
+        """Leading tokens that may come from the cache, which holds no logits."""
+        return self.unscored.start if self.unscored else len(self.token_ids) - 1
+
+    def scored_by(self, length: int) -> list[int]:
+        """The tokens that computing the next `length` would score."""
+        first, end = max(self.unscored.start, self.computed), min(self.unscored.stop, self.computed + length)
+        return self.token_ids[first + 1 : end + 1]
+
+    def images_within(self, start: int, end: int) -> tuple[ImageSpan, ...]:
+        return self.images and tuple(image for image in self.images if image.start < end and start < image.end)

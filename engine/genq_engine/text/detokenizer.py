@@ -1,6 +1,7 @@
 """Turns tokens into text one at a time, without ever releasing half a character."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import filterfalse, islice
 
 from tokenizers import Tokenizer
@@ -9,8 +10,9 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CONTEXT = 8
 
 
-def special_ids(tokenizer: Tokenizer) -> frozenset[int]:
-    return frozenset(token_id for token_id, token in tokenizer.get_added_tokens_decoder().items() if token.special)
+def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    added = tokenizer.get_added_tokens_decoder()
+    return {token_id: token.content for token_id, token in added.items() if token.special}
 
 
 class Detokenizer:
@@ -20,7 +22,7 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer, skipped: frozenset[int], continues: Sequence[int] = ()) -> None:
-        self._decode = tokenizer.decode
+        self._decode = partial(tokenizer.decode, skip_special_tokens=False)
         self._skipped = skipped
         self._context: list[int] = []
         self._context_text = ""

@@ -1,8 +1,8 @@
-"""Turns a request's text or chat into token ids."""
+"""Turns a prompt's text into token ids."""
 
 from typing import Any
 
-from genq_protocol import JobFailed, Message, Request
+from genq_protocol import JobFailed
 
 _SLICE = 2**17
 
@@ -12,14 +12,13 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._longest = longest
 
-    def encode(self, request: Request) -> list[int]:
-        if request.messages is not None:
-            return self._encode_text(self._render(request.messages), add_special_tokens=False)
-        if isinstance(request.prompt, str):
-            # Text that the caller has already templated brings its own BOS.
-            bos = self._tokenizer.bos_token
-            return self._encode_text(request.prompt, not (bos and request.prompt.startswith(bos)))
-        return list(request.prompt or ())
+    def encode(self, prompt: str) -> list[int]:
+        # Text that the caller has already templated brings its own BOS.
+        bos = self._tokenizer.bos_token
+        return self._encode_text(prompt, not (bos and prompt.startswith(bos)))
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        return self._encode_text(rendered, add_special_tokens=False)
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         """Tokenising takes hundreds of bytes a character, so a huge text is first counted a slice at a time."""
@@ -38,17 +37,3 @@ class PromptEncoder:
         # The batch call releases the GIL, so a huge prompt does not stall the engine's thread.
         (encoding,) = self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
-
-    def _render(self, messages: list[Message]) -> str:
-        if not self._tokenizer.chat_template:
-            raise JobFailed(
-                "no_chat_template",
-                "This model has no chat template. Send a plain prompt instead of messages.",
-            )
-        chat = [message.model_dump(exclude_none=True) for message in messages]
-        try:
-            return str(self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise JobFailed(
-                "chat_template_error", f"The model's chat template refused the messages: {error}"
-            ) from error

@@ -17,6 +17,7 @@ from rq.serializers import JSONSerializer
 from rq.utils import now
 
 from genq_protocol.errors import JobFailed, describe
+from genq_protocol.prompts import AnyPrompt, Message, as_chat
 from genq_protocol.request import Request
 from genq_protocol.result import Result
 from genq_protocol.store.layout import FORMAT, queue_name
@@ -26,6 +27,7 @@ FUNCTION = "genq.generate"  # Only a label: nothing is ever imported by name.
 # RQ's classes insist on a connection. This one is never opened.
 _UNUSED = Redis()
 _BYTES_PER_TOKEN = 3  # Low, so that a worker rarely takes a prompt that it has no room for.
+_TOKENS_PER_IMAGE = 1000
 
 
 def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
@@ -93,10 +95,19 @@ def worker_fields(name: str, queues: list[str]) -> dict[str, Any]:
 
 
 def _estimate_tokens(request: Request) -> int:
-    if isinstance(request.prompt, list):
-        return len(request.prompt)
-    texts = [request.prompt] if request.prompt else [message.content for message in request.messages or ()]
-    return sum(len(text.encode()) // _BYTES_PER_TOKEN + 1 for text in texts)
+    tools = json.dumps(request.offered_tools) if request.offered_tools else None
+    return sum(map(_tokens_in, [request.prompt, request.messages, request.sampling.negative_prompt, tools]))
+
+
+def _tokens_in(prompt: AnyPrompt | None) -> int:
+    if isinstance(prompt, str):
+        return len(prompt.encode()) // _BYTES_PER_TOKEN + 1
+    return sum(map(_tokens_in_message, as_chat(prompt))) or len(prompt or ())
+
+
+def _tokens_in_message(message: Message) -> int:
+    parts = sum(_tokens_in(part.text) if part.type == "text" else _TOKENS_PER_IMAGE for part in message.parts)
+    return parts + sum(_tokens_in(call.function.arguments) for call in message.tool_calls or ())
 
 
 def _milliseconds(seconds: float) -> int:

@@ -56,4 +56,7 @@ class CpuKernels(Kernels):
         return attention.attend(query.contiguous(), layer, cache, batch)
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return top_k.top_k(logits.contiguous(), k) if k <= top_k.LONGEST else super().top_k(logits, k)
+        return top_k.top_k(logits.contiguous(), k)
+
+    def remove_disallowed(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        elementwise.remove_disallowed(logits, rows, allowed.contiguous())

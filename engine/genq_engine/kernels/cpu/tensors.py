@@ -9,7 +9,7 @@ from torch import Tensor
 
 # A kernel is compiled once for each element type, and is told the type by a value of it.
 Like = np.float32 | np.uint16
-FLOAT32, INT64 = np.float32(0), np.int64(0)
+FLOAT32, INT32, INT64 = np.float32(0), np.int32(0), np.int64(0)
 LIKE: dict[torch.dtype, Like] = {torch.float32: FLOAT32, torch.bfloat16: np.uint16(0)}
 
 ROW_GRAIN = 8  # For fewer rows of light work, waking the other threads costs more than they save.

@@ -7,16 +7,28 @@ from torch import Tensor
 from genq_engine.kernels.cpu.compiler import inlined, kernel
 from genq_engine.kernels.cpu.simd import Pointer, pointer, read
 from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like
+from genq_engine.kernels.reference import rank_keys
 
-LONGEST = 512  # Insertion's cost grows with the square of k, so longer lists are sorted.
+_LONGEST = 512  # Insertion's cost grows with the square of k, so longer lists are sorted.
 _RUN = 64
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     rows, size = logits.shape
+    if k > _LONGEST:
+        return _by_sorting(logits, k)
     best, ids = torch.empty(rows, k, dtype=torch.float32), torch.empty(rows, k, dtype=torch.int64)
     _top_k(rows, 1, best.data_ptr(), ids.data_ptr(), k, logits.data_ptr(), size, LIKE[logits.dtype])
     return best, ids
+
+
+def _by_sorting(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """numpy's partition and sort are vectorised, and several times faster than torch's."""
+    keys = ~rank_keys(logits).numpy()
+    if 2 * k < keys.shape[1]:
+        keys = np.partition(keys, k, axis=1)[:, :k]
+    ids = torch.from_numpy(np.sort(keys, axis=1)[:, :k] & 0xFFFFFFFF)
+    return logits.gather(1, ids).float(), ids
 
 
 @kernel

@@ -1,0 +1,81 @@
+"""Sorts a reply's text, as it is written, into reasoning, answer and tool calls."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from genq_engine.chat.formats import CONTENT, TOOL_CALLS, ReplyFormat
+from genq_engine.chat.template import REASONING_NAMES
+from genq_engine.chat.tool_calls import read_calls
+from genq_engine.text.pieces import Piece, Text
+from genq_protocol import FailedCall
+from genq_protocol.tools import Tool, tool_name
+
+
+class Reply:
+    """The line breaks that set a marker off from its neighbours belong to the marker, and are dropped with it."""
+
+    def __init__(self, reply_format: ReplyFormat, prompt: str, tools: Sequence[Tool], is_constrained: bool) -> None:
+        self.format = reply_format
+        self._parser = reply_format.parser(prompt, tools)
+        self._tool_names = set(map(tool_name, tools))
+        self._is_constrained = is_constrained
+        self.has_thought = any(event["field"] in REASONING_NAMES for event in self._parser.initial_events)
+        self.has_answered = False
+        self._after_marker = self.is_thinking
+        self._held = ""  # Line breaks that a marker may yet follow.
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._parser.region in REASONING_NAMES
+
+    @property
+    def is_in_answer(self) -> bool:
+        return self._parser.region == CONTENT
+
+    def push(self, text: str) -> list[Piece]:
+        return [piece for event in self._parser.feed(text) for piece in self._sort(event, is_whole=True)]
+
+    def finish(self, is_whole: bool) -> list[Piece]:
+        """`is_whole` says that the model chose to end here. If not, an open call may lack some of its arguments."""
+        pieces = [piece for event in self._parser.finish() for piece in self._sort(event, is_whole)]
+        return pieces + self._release_held()
+
+    def _sort(self, event: dict[str, Any], is_whole: bool) -> Iterator[Piece]:
+        field, closes = event["field"], event["type"] == "region_close"
+        if field == CONTENT:
+            yield from self._text("content", event.get("text", ""), hold=bool(self._tool_names))
+        elif self._is_constrained and self.has_answered:  # The grammar made this marker part of the answer.
+            yield from self._text("content", event.get("raw", ""), hold=False)
+        elif field in REASONING_NAMES:
+            self.has_thought = True
+            if event["type"] == "region_chunk":
+                yield from self._text("reasoning", event["text"], hold=True)
+            else:
+                self._held, self._after_marker = "", True
+        elif field == TOOL_CALLS and closes:
+            yield from self._calls(event, is_whole)
+
+    def _text(self, kind: Literal["reasoning", "content"], text: str, hold: bool) -> Iterator[Piece]:
+        text = self._held + (text.lstrip("\n") if self._after_marker else text)
+        self._after_marker &= not text
+        released = text.rstrip("\n") if hold else text
+        self._held = text[len(released) :]
+        if released:
+            self.has_answered |= kind == "content"
+            yield Text(kind, released)
+
+    def _calls(self, event: dict[str, Any], is_whole: bool) -> list[Piece]:
+        try:
+            if not is_whole:
+                raise ValueError("the job ended before the call did")
+            calls = read_calls(event, self._tool_names)
+        except ValueError as error:
+            self._after_marker = False
+            if self._is_constrained and event["raw"].startswith("{"):  # Llama 3's calls look like any JSON answer.
+                return list(self._text("content", event["raw"], hold=False))
+            return [*self._release_held(), FailedCall(text=event["raw"], reason=str(error))]
+        self._held, self._after_marker = "", True
+        return list(calls)
+
+    def _release_held(self) -> list[Piece]:
+        return list(self._text("content", "", hold=False))

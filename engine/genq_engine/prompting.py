@@ -1,0 +1,46 @@
+"""Turns a prompt of any form into the tokens that the model reads."""
+
+from typing import NamedTuple, cast
+
+from genq_engine.models.checkpoint import Checkpoint
+from genq_engine.scheduling.sequence import Sequence
+from genq_engine.text.prompts import PromptEncoder
+from genq_engine.vision.encoder import Illustrated
+from genq_protocol import JobFailed, Message, Request
+from genq_protocol.prompts import AnyPrompt, as_chat, images_in
+from genq_protocol.tools import tool_name
+
+
+class Prompted(NamedTuple):
+    sequence: Sequence
+    chat_text: str | None = None  # What the template wrote.
+    illustrated: Illustrated | None = None
+
+
+class Prompter:
+    def __init__(self, checkpoint: Checkpoint, longest: int) -> None:
+        self._checkpoint = checkpoint
+        self._encoder = PromptEncoder(checkpoint.tokenizer, longest)
+
+    def encode(self, prompt: AnyPrompt, request: Request) -> Prompted:
+        """`request` gives the cache scope, and a chat its tools and `think`."""
+        if isinstance(prompt, str):
+            return Prompted(Sequence(self._encoder.encode(prompt), request.cache_scope))
+        if messages := as_chat(prompt):
+            return self._encode_chat(messages, request)
+        return Prompted(Sequence(cast(list[int], prompt).copy(), request.cache_scope))
+
+    def _encode_chat(self, messages: list[Message], request: Request) -> Prompted:
+        checkpoint, tools = self._checkpoint, request.offered_tools
+        text = checkpoint.template.render(messages, tools, request.think)
+        if tools and not (checkpoint.reply_format.calls_tools and any(tool_name(tool) in text for tool in tools)):
+            raise JobFailed("unsupported", "This model has no way to call tools that genq knows. Leave out tools.")
+        if request.think and not checkpoint.reply_format.thinks:
+            raise JobFailed("unsupported", "This model does not think before it answers. Leave out think.")
+        token_ids = self._encoder.encode_chat(text)
+        if not (images := images_in(messages)):
+            return Prompted(Sequence(token_ids, request.cache_scope), text)
+        if not checkpoint.images:
+            raise JobFailed("unsupported", "genq cannot show images to this model. It can to Idefics3 and SmolVLM.")
+        placed = checkpoint.images.place(token_ids, [image.data for image in images], request.cache_scope)
+        return Prompted(Sequence(placed.token_ids, request.cache_scope, placed.spans), text, placed)

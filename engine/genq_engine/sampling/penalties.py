@@ -1,0 +1,45 @@
+"""The repeat, frequency and presence penalties, from counts that are kept up as the window slides."""
+
+from array import array
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from genq_engine.sampling.edits import Edit
+from genq_protocol import Sampling
+
+
+class Penalties:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._size = sampling.repeat_last_n or 0
+        self._window: deque[int] = deque()
+        self._place_of: dict[int, int] = {}
+        self._token_ids, self._counts = array("q"), array("q")
+        if sampling.penalize_prompt:
+            for token_id in prompt[-self._size :] if self._size > 0 else prompt:
+                self.push(token_id)
+
+    @staticmethod
+    def wanted_by(sampling: Sampling) -> bool:
+        is_set = sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+        return bool(is_set and sampling.repeat_last_n)
+
+    def push(self, token_id: int) -> None:
+        place = self._place_of.setdefault(token_id, len(self._counts))
+        if place == len(self._counts):
+            self._token_ids.append(token_id)
+            self._counts.append(0)
+        self._counts[place] += 1
+        if self._size > 0:
+            self._window.append(place)
+            if len(self._window) > self._size:
+                self._counts[self._window.popleft()] -= 1
+
+    def edit(self) -> Edit:
+        counts, sampling = np.array(self._counts), self._sampling
+        seen = counts > 0
+        with np.errstate(over="ignore"):
+            amounts = counts[seen] * sampling.frequency_penalty + sampling.presence_penalty
+        return Edit(np.array(self._token_ids)[seen], amounts, sampling.repeat_penalty or 1.0)

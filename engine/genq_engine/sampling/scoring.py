@@ -1,0 +1,33 @@
+"""Log-probabilities under the model's raw distribution, before guidance or any stage has touched it."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from genq_engine.kernels import Kernels
+from genq_engine.sampling.edits import LARGEST
+from genq_engine.text.vocabulary import Vocabulary
+from genq_protocol.events import Logprob, TopLogprob
+
+
+class Scorer:
+    def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
+        self._kernels = kernels
+        self._text = vocabulary.text
+
+    def score(self, logits: Tensor, token_ids: Sequence[int], top_counts: Sequence[int]) -> list[Logprob | None]:
+        """Each row's entry for its token, or None if the row held a NaN."""
+        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+        _, top_ids = self._kernels.top_k(logits, min(max(1, *top_counts), logits.shape[1]))
+        ids = torch.cat([torch.tensor(token_ids, device=logits.device)[:, None].clamp_(min=0), top_ids], dim=1)
+        values = logprobs.gather(1, ids).clamp_(min=-LARGEST)  # JSON has no infinity.
+        return list(map(self._entry, ids.tolist(), values.tolist(), top_counts))
+
+    def _entry(self, ids: list[int], values: list[float], top_count: int) -> Logprob | None:
+        if any(map(math.isnan, values)):
+            return None
+        rivals = zip(ids[1 : top_count + 1], values[1:], strict=False)
+        top = [TopLogprob(id=token_id, text=self._text(token_id), logprob=value) for token_id, value in rivals]
+        return Logprob(id=ids[0], text=self._text(ids[0]), logprob=values[0], top=top)

@@ -1,0 +1,50 @@
+"""Idefics3 and SmolVLM: an image is cut into tiles, and each becomes a fixed number of embeddings."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from genq_engine.vision.tower import Layout
+
+
+class Idefics3Tower:
+    def __init__(self, model: Any, tokenizer: Any, name: str, source: dict[str, Any]) -> None:
+        # Pillow's version, so that no torchvision is needed and every worker sees the same pixels.
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+        from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
+
+        settings, _ = Idefics3Processor.get_processor_dict(name, **source)
+        tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
+        self._model = model.model
+        self._processor: Any = Idefics3Processor(
+            Idefics3ImageProcessorPil.from_pretrained(name, **source),
+            copy.deepcopy(tokenizer),  # The processor changes its tokenizer's settings.
+            image_seq_len=self._model.image_seq_len,
+        )
+        self.placeholder_id: int = model.config.image_token_id
+        with torch.device("meta"):
+            self.language_model = AutoModelForCausalLM.from_config(model.config.text_config)
+        self.language_model.model, self.language_model.lm_head = self._model.text_model, model.lm_head
+        self.language_model.generation_config = model.generation_config
+        del self._model.text_model
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._model.requires_grad_(False).to(device, dtype)
+
+    def lay_out(self, image: Image) -> Layout:
+        text = self._processor.image_token
+        inputs = self._processor(images=[image], text=text, add_special_tokens=False, return_tensors="pt")
+        return Layout(inputs["input_ids"][0].tolist(), inputs)
+
+    def encode(self, layout: Layout) -> Iterator[Tensor]:
+        inputs = layout.pixels.to(self._model.device)
+        tiles, masks = inputs["pixel_values"], inputs["pixel_attention_mask"]
+        at_once = 1 if tiles.device.type == "cpu" else tiles.shape[1]
+        for tile, mask in zip(tiles.split(at_once, dim=1), masks.split(at_once, dim=1), strict=True):
+            features = self._model.get_image_features(tile, mask, return_dict=True).pooler_output
+            yield torch.cat(list(features))

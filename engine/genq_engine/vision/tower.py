@@ -1,0 +1,24 @@
+"""What the engine needs of a family of vision models. To add one, implement this and list it in `families.py`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+
+class Layout(NamedTuple):
+    token_ids: list[int]  # What the image's placeholder in the prompt becomes.
+    pixels: Any  # What `encode` needs.
+
+
+class Tower(Protocol):
+    placeholder_id: int  # The template writes one for each image. In a layout, each takes a row of embeddings.
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None: ...
+
+    def lay_out(self, image: Image) -> Layout: ...
+
+    def encode(self, layout: Layout) -> Iterator[Tensor]:
+        """The embeddings in order, a few rows at a time, so that a cancelled job can stop between them."""

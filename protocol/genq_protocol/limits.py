@@ -1,0 +1,15 @@
+"""The most that one job may ask for. Each is far above real use, and a request past one is refused at submit."""
+
+MAX_JSON_DEPTH = 64
+MAX_GRAMMAR_BYTES = 256 * 2**10  # A schema, regex or grammar, and each tool.
+MAX_TOOLS = 512
+
+MAX_STOPS = 128
+MAX_STOP_LENGTH = 1000
+MAX_BREAKERS = 64
+MAX_TOKEN_IDS = 2**19  # In any list of ids other than a prompt.
+MAX_TOP_LOGPROBS = 20
+
+MAX_IMAGES = 32
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_IMAGE_PIXELS = 64 * 2**20  # Checked by the worker, from the file's header.

@@ -1,0 +1,175 @@
+"""Images, against transformers, on SmolVLM and on a tiny model of its family."""
+
+import base64
+import io
+import random
+
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Config, Idefics3Processor
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+from genq_engine.vision.files import read_image
+from genq_protocol import JobFailed, Request, Sampling, image_part
+from tests.support.engines import add, drain, generate, greedy, load, user
+from tests.support.models import EOS, SMOLVLM, byte_tokenizer
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}"
+    "{% endfor %}<eot>{% endfor %}assistant:"
+)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def noise(seed, size=(60, 40)):
+    return Image.frombytes("RGB", size, random.Random(seed).randbytes(3 * size[0] * size[1]))
+
+
+def chat(*parts):
+    return user([{"type": "text", "text": p} if isinstance(p, str) else image_part(saved(p)) for p in parts])
+
+
+@pytest.fixture(scope="module", params=["llama", "olmo2"])
+def model(request, tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("vision"), byte_tokenizer(None)
+    pixels = Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    processor = Idefics3Processor(pixels, tokenizer, image_seq_len=16, chat_template=TEMPLATE)
+    sizes = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    text = {"model_type": request.param, "vocab_size": len(tokenizer), "pad_token_id": 0, "eos_token_id": EOS}
+    config = Idefics3Config(
+        text_config=sizes | text | {"initializer_range": 0.2, "max_position_embeddings": 1024},
+        vision_config=sizes | {"image_size": 32, "patch_size": 4, "initializer_range": 0.2},
+        image_token_id=processor.image_token_id,
+        pad_token_id=0,
+    )
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def by_transformers(model, parts, count):
+    settings, _ = Idefics3Processor.get_processor_dict(model)
+    processor = Idefics3Processor(
+        Idefics3ImageProcessorPil.from_pretrained(model),
+        AutoTokenizer.from_pretrained(model),
+        settings["image_seq_len"],
+        settings["chat_template"],
+    )
+    content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+    text = processor.apply_chat_template(user(content), add_generation_prompt=True)
+    images = [part for part in parts if not isinstance(part, str)] or None
+    inputs = processor(text=text, images=images, return_tensors="pt", add_special_tokens=False)
+    stock = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    output = stock.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=-1)
+    return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+def count_encodes(engine):
+    tower, layouts = engine.checkpoint.images.tower, []
+    encode = tower.encode
+    tower.encode = lambda layout: layouts.append(layout) or encode(layout)
+    return layouts
+
+
+def test_smolvlm_says_what_transformers_says():
+    picture = Image.new("RGB", (400, 100), "white")  # Wide, so that it has five tiles and not seventeen.
+    ImageDraw.Draw(picture).ellipse((160, 10, 240, 90), fill="red")
+    parts = [picture, "What colour is the circle?"]
+    outcome = generate(load(SMOLVLM), chat(*parts), greedy(8))
+    assert outcome.token_ids == by_transformers(SMOLVLM, parts, 8)
+    assert "red" in outcome.text.lower()
+
+
+def test_several_images_split_over_chunks_equal_transformers_even_when_preempted(model):
+    engine = load(model, chunk_size=8, kv_cache_tokens=672)
+    encodes, one, other = count_encodes(engine), noise(0), noise(1, (20, 70))
+    jobs = [["A", one, "and", other, one, "?"], [other, "B"], ["No image"], [one]]
+    for n, parts in enumerate(jobs):
+        add(engine, str(n), chat(*parts), greedy(100))
+    outcomes = drain(engine)
+    assert len(encodes) == 2 and engine.scheduler.preemptions
+    for n, parts in enumerate(jobs):
+        assert outcomes[str(n)].token_ids == by_transformers(model, parts, 100)
+
+
+def test_the_same_image_shares_cache_and_another_under_the_same_text_never_does(model):
+    engine, lead = load(model), "x" * 59  # With the role, two blocks of 32.
+    encodes = count_encodes(engine)
+
+    def run(image, **fields):
+        job = add(engine, "job", chat(lead, image, "?"), greedy(10), **fields)
+        return drain(engine)["job"].token_ids, job.cached_tokens
+
+    (first, _), (other, shared), (again, reused) = run(noise(0)), run(noise(1)), run(noise(0))
+    assert (shared, again, len(encodes)) == (64, first, 2) and reused > 200
+    assert first != other == by_transformers(model, [lead, noise(1), "?"], 10)
+    assert run(noise(0), cache_scope="other") == (first, 0) and len(encodes) == 3
+
+
+def test_nothing_is_encoded_for_a_job_that_is_too_long_or_given_up(model):
+    engine, request = load(model), Request(messages=chat(noise(0)))
+    with pytest.raises(JobFailed):
+        engine.prepare("job", request, abandoned=lambda: True)
+    encodes = count_encodes(engine)
+    with pytest.raises(JobFailed, match="too long"):
+        engine.prepare("job", Request(messages=chat(*map(noise, range(9)))))
+    assert not encodes
+    assert generate(engine, request.model_dump()["messages"], greedy(5)).token_ids == by_transformers(
+        model, [noise(0)], 5
+    )
+
+
+def test_an_image_token_in_the_text_or_a_model_without_eyes_fails_the_job(model, tiny):
+    with pytest.raises(JobFailed, match=r"1 images.*places for 2"):
+        load(model).prepare("job", Request(messages=chat("<image>", noise(0))))
+    with pytest.raises(JobFailed, match="cannot show images"):
+        load(tiny).prepare("job", Request(messages=chat(noise(0)), sampling=Sampling()))
+
+
+def test_files_as_people_save_them_read_as_they_look():
+    picture, turned = noise(0), Image.Exif()
+    turned[0x0112] = 6
+    assert read_image(saved(picture.rotate(90, expand=True), exif=turned), 1).tobytes() == picture.tobytes()
+    for image, kind, colour in [
+        (Image.new("RGBA", (8, 8), (0, 0, 0, 0)), "WEBP", (255, 255, 255)),
+        (Image.new("LA", (8, 8), (0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("I;16", (8, 8), 128 * 257), "PNG", (128, 128, 128)),
+        (Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG", (0, 255, 255)),
+        (Image.new("RGB", (8, 8), "red"), "GIF", (255, 0, 0)),
+    ]:
+        assert read_image(saved(image, kind), 1).getpixel((4, 4)) == pytest.approx(colour, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"not an image", "not a PNG"),
+        (saved(noise(0), "EPS"), "not a PNG"),
+        (saved(noise(0))[:500], "truncated"),
+        (saved(Image.new("1", (9000, 9000))), "9000 by 9000"),
+    ],
+    ids=["junk", "eps", "truncated", "huge"],
+)
+def test_a_bad_file_fails_with_the_cause(data, cause):
+    with pytest.raises(JobFailed, match=f"Image 2.*{cause}"):
+        read_image(data, 2)
+
+
+@pytest.mark.parametrize("url", ["cat.png", "file:///cat.png", "https://example.invalid/cat.png", "data:;base64,a"])
+def test_paths_and_urls_are_refused_at_submit(url):
+    with pytest.raises(ValueError, match="data: URL"):
+        Request(messages=user([{"type": "image_url", "image_url": {"url": url}}]))
+
+
+def test_too_many_or_too_large_images_are_refused_at_submit():
+    url = "data:image/png;base64," + base64.b64encode(bytes(20 * 2**20 + 1)).decode()
+    with pytest.raises(ValueError, match="bytes"):
+        Request(messages=user([{"type": "image_url", "image_url": {"url": url}}]))
+    with pytest.raises(ValueError, match="up to 32 images"):
+        Request(messages=user([image_part(b"x")] * 33))

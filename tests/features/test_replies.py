@@ -1,0 +1,206 @@
+"""Reasoning and tool calls, with a scripted model so that each test chooses what is written."""
+
+import functools
+import json
+import random
+
+import pytest
+
+from genq_engine import Progress, Update
+from genq_engine.chat.reply import Reply
+from genq_protocol import JobFailed, Request, Sampling, ToolCall
+from tests.support.chats import CLOCK, TOOLS, WEATHER
+from tests.support.engines import Outcome, add, drain, generate, load, script, user
+
+OSLO = ("weather", {"city": "Oslo"})
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+BROKEN = '<tool_call>\n{"name": "weather", "arguments": {"city": }\n</tool_call>'
+LLAMA_CALL = '{"name": "weather", "parameters": {"city": "Oslo"}}'
+
+
+def hermes(body):
+    return f"<tool_call>{body}</tool_call>"
+
+
+# (what is written, its reasoning, its text, its calls, how many calls failed)
+HERMES = [
+    ("Plain.\n\n", "", "Plain.\n\n", [], 0),
+    ("<think>\nHm 🎉.\n\nSo.\n</think>\n\n  Yes.", "Hm 🎉.\n\nSo.", "  Yes.", [], 0),
+    ("<think>\nNever done </thi", "Never done </thi", "", [], 0),
+    (f"<think>Maybe {CALL}</think>No.", f"Maybe {CALL}", "No.", [], 0),
+    ("Write <think> and </think> or <tool", "", "Write <think> and </think> or <tool", [], 0),
+    (f"<think>\nA\n</think>\n\nLooking.\n\n{CALL}\n{CALL}\n", "A", "Looking.", [OSLO, OSLO], 0),
+    (hermes('{"name": "clock"}') + hermes('{"name": "clock", "arguments": {}}'), "", "", [("clock", {})] * 2, 0),
+    (hermes('{"name": "weather", "arguments": "{\\"city\\": \\"Oslo\\"}"}'), "", "", [OSLO], 0),
+    (CALL.removesuffix("</tool_call>"), "", "", [OSLO], 0),
+    (f"One\n{BROKEN}\nTwo\n{CALL}", "", f"One\n{BROKEN}\nTwo", [OSLO], 1),
+    *(
+        (hermes(body), "", hermes(body), [], 1)
+        for body in [
+            "",
+            "[1]",
+            '{"name": "launch"}',
+            '{"name": "clock", "arguments": [1]}',
+            '{"name": "clock", "arguments": {"a": NaN}}',
+            '{"name": "clock", "arguments": {"a": "\\ud800"}}',
+        ]
+    ),
+]
+REPLIES = [
+    *((style, *reply) for style in ("qwen3", "spelt-out") for reply in HERMES),
+    ("always-thinks", f"Hm.\n</think>\n\n{CALL}", "Hm.", "", [OSLO], 0),
+    ("always-thinks", "Hm.", "Hm.", "", [], 0),
+    ("llama3", LLAMA_CALL, "", "", [OSLO], 0),
+    ("llama3", f'Sure.<|python_tag|>{LLAMA_CALL}; {{"name": "clock"}}', "", "Sure.", [OSLO, ("clock", {})], 0),
+    ("llama3", '{"type": "function", ' + LLAMA_CALL[1:], "", "", [OSLO], 0),
+    ("llama3", f"Say {LLAMA_CALL}", "", f"Say {LLAMA_CALL}", [], 0),
+    ("llama3", '{"answer": 4}', "", '{"answer": 4}', [], 0),
+    ("llama3", LLAMA_CALL[:-1], "", LLAMA_CALL[:-1], [], 1),
+    ("channels", "<|muse|>Hm.<|end|>assistant<|final|>Yes.", "Hm.", "Yes.", [], 0),
+    ("channels", '<|muse|>Hm.<|end|><|call|>weather<|say|>{"city": "Oslo"}<|end|>', "Hm.", "", [OSLO], 0),
+    ("channels", "<|call|>clock<|say|>{<|end|><|final|>Oh.", "", "<|call|>clock<|say|>{<|end|>Oh.", [], 1),
+    ("xml", "So.\n<use weather><days>3</></use>", "", "So.", [("weather", {"days": 3})], 0),
+]
+
+
+@pytest.fixture(scope="module")
+def engines(chat_models):
+    return functools.cache(lambda style: load(chat_models(style)))
+
+
+def summary(outcome):
+    return outcome.reasoning, outcome.text, outcome.calls, len(outcome.failed_calls)
+
+
+@pytest.mark.parametrize("case", REPLIES, ids=lambda case: f"{case[0]} {case[1]!r}")
+def test_a_reply_parses_the_same_token_by_token_and_however_it_is_split(engines, case):
+    style, written, *expected = case
+    engine = script(engines(style), written)
+    outcome = generate(engine, user("Hi"), Sampling(), tools=TOOLS)
+    assert list(summary(outcome)) == expected
+    assert outcome.ending == ("tool_calls" if outcome.calls else "stop")
+
+    rng, places = random.Random(0), range(len(written) + 1)
+    prompt = engine.checkpoint.template.render(Request(messages=user("Hi")).messages, TOOLS)
+    for cuts in [*([place] for place in places), *(sorted(rng.choices(places, k=6)) for _ in range(30))]:
+        reply = Reply(engine.checkpoint.reply_format, prompt, TOOLS, is_constrained=False)
+        pieces = [p for a, b in zip([0, *cuts], [*cuts, None], strict=True) for p in reply.push(written[a:b])]
+        assert list(summary(Outcome([Update("job", pieces=pieces + reply.finish(True))]))) == expected, cuts
+
+
+def test_a_job_resumed_after_any_token_gives_only_the_rest(engines):
+    engine = script(engines("spelt-out"), f"<think>\né\n</think>\n\nA\n{BROKEN}{CALL}\nB")
+    whole = generate(engine, user("Hi"), Sampling(), tools=TOOLS)
+    steps = [update for update in whole.updates if update.token_ids]
+    for count in range(1, len(steps), 3):
+        add(engine, "job", user("Hi"), Sampling(), Progress(whole.token_ids[:count]), tools=TOOLS)
+        joined = Outcome(steps[:count] + drain(engine)["job"].updates)
+        assert (summary(joined), joined.ending) == (summary(whole), "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("sampling", "reasoning", "text", "ending"),
+    [
+        ({"stop": "END"}, "The END of it", "The ", "stop"),
+        ({"max_tokens": 5}, "The", "", "length"),
+        ({"stop_token_ids": [ord("N")]}, "The E", "", "stop"),
+    ],
+)
+def test_stop_strings_skip_the_thought_and_an_unfinished_one_stays_reasoning(
+    engines, sampling, reasoning, text, ending
+):
+    engine = script(engines("qwen3"), "<think>\nThe END of it\n</think>\n\nThe END.")
+    outcome = generate(engine, user("Hi"), Sampling(**sampling))
+    assert (outcome.reasoning, outcome.text, outcome.ending) == (reasoning, text, ending)
+
+
+def test_a_cancel_mid_thought_keeps_it_as_reasoning(engines):
+    engine = script(engines("spelt-out"), "<think>Hm </think>")
+    add(engine, "job", user("Hi"), Sampling())
+    for _ in range(13):
+        engine.step()
+    engine.cancel("job")
+    assert summary(drain(engine)["job"]) == ("Hm </t", "", [], 0)
+
+
+def test_a_call_that_is_cut_short_is_never_given_as_a_call(engines):
+    written = "<use weather><city>Oslo</>"
+    outcome = generate(script(engines("xml"), written), user("Hi"), Sampling(max_tokens=len(written)), tools=TOOLS)
+    assert (summary(outcome), outcome.ending) == (("", written, [], 1), "length")
+    assert "ended before" in outcome.failed_calls[0].reason
+
+
+def test_calls_are_text_without_tools_and_a_plain_prompt_is_never_parsed(engines):
+    engine = script(engines("qwen3"), f"<think>A</think>{CALL}")
+    assert summary(generate(engine, user("Hi"), Sampling())) == ("A", CALL, [], 0)
+    assert summary(generate(engine, user("Hi"), Sampling(), tools=TOOLS, tool_choice="none")) == ("A", CALL, [], 0)
+    assert generate(engine, "Hi", Sampling()).text == f"<think>A</think>{CALL}"
+
+
+def prompt_text(engine, **fields):
+    return engine.checkpoint.tokenizer.decode(engine.prepare("job", Request(**fields)).sequence.token_ids)
+
+
+def test_think_goes_through_the_template(engines):
+    engine = script(engines("qwen3"), "\nYes.")
+    assert prompt_text(engine, messages=user("Hi"), think=False).endswith("assistant\n<think>\n\n</think>\n\n")
+    for think in (True, None):
+        assert prompt_text(engine, messages=user("Hi"), think=think).endswith("assistant\n")
+    assert generate(engine, user("Hi"), Sampling(), think=False).text == "\nYes."
+    assert generate(engine, user("<think>"), Sampling()).text == "\nYes."
+
+
+def test_a_call_and_its_result_go_back_into_the_next_turn(engines):
+    call = {"id": "abc", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Köln"}'}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}, {"type": "text", "text": "there"}]},
+        {"role": "assistant", "content": None, "reasoning": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "abc", "content": "Rain"},
+    ]
+    assert prompt_text(engines("qwen3"), messages=messages, tools=[WEATHER]) == (
+        f"tools: {json.dumps([WEATHER], ensure_ascii=False)}<eot>user\nHi\nthere<eot>"
+        f"assistant\n<think>\nHm.\n</think>\n\n{CALL.replace('Oslo', 'Köln')}<eot>"
+        "tool\nweather gave Rain<eot>assistant\n"
+    )
+
+
+def test_every_call_has_an_id_of_its_own(engines):
+    engine = script(engines("qwen3"), CALL * 3)
+    pieces = [piece for _ in "ab" for piece in generate(engine, user("Hi"), Sampling(seed=1), tools=TOOLS).pieces]
+    assert len({piece.id for piece in pieces if isinstance(piece, ToolCall)}) == 6
+
+
+@pytest.mark.parametrize(
+    ("style", "fields", "cause"),
+    [
+        (None, {"tools": TOOLS}, "tools"),
+        (None, {"think": True}, "does not think"),
+        ("always-thinks", {"think": False}, "cannot turn thinking off"),
+        ("xml", {"tools": TOOLS, "tool_choice": "required"}, "cannot be forced"),
+    ],
+)
+def test_what_a_model_cannot_do_fails_the_job_and_is_not_ignored(engines, tiny, style, fields, cause):
+    with pytest.raises(JobFailed, match=cause) as raised:
+        (engines(style) if style else load(tiny)).prepare("job", Request(messages=user("Hi"), **fields))
+    assert raised.value.code == "unsupported"
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": None, "prompt": "Hi", "think": True}, "need messages"),
+        ({"tools": [{"name": "clock"}]}, "a tool is"),
+        ({"tools": [CLOCK, CLOCK]}, "same name"),
+        ({"tool_choice": "required"}, "not in tools"),
+        ({"tools": [CLOCK], "tool_choice": {"function": {"name": "other"}}}, "not in tools"),
+        ({"tools": [CLOCK], "tool_choice": "required", "sampling": {"regex": "a"}}, "regex"),
+        ({"messages": [{"role": "user"}]}, "content or tool_calls"),
+        (
+            {"messages": [{"role": "a", "tool_calls": [{"id": "a", "function": {"name": "a", "arguments": "["}}]}]},
+            "argu",
+        ),
+    ],
+)
+def test_a_wrong_chat_is_refused_at_submit(fields, cause):
+    with pytest.raises(ValueError, match=cause):
+        Request(**{"messages": user("Hi")} | fields)

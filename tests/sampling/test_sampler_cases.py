@@ -1,0 +1,42 @@
+"""The production sampler against results recorded from llama.cpp."""
+
+import json
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+from tests.support.sampling import SAMPLERS, assert_same_logits, before_the_draw, make_chain
+
+LINES = (Path(__file__).parents[1] / "data/sampler_cases.jsonl").read_text().splitlines()
+CASES = [json.loads(line) for line in LINES if line.strip()]
+
+
+def chain_of(case, share_in_prompt=1.0):
+    history = case["history"]
+    cut = round(len(history) * share_in_prompt) if case["params"].get("penalize_prompt", True) else len(history)
+    return make_chain(case["params"], len(case["logits"]), history[:cut], history[cut:])
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_sampler_cases_singly_whether_the_history_was_prompt_or_output(case):
+    for share_in_prompt in (1, 0.5, 0):
+        (got,) = before_the_draw([case["logits"]], [chain_of(case, share_in_prompt)])
+        assert_same_logits(got, case["expected"])
+
+
+@pytest.mark.parametrize("kernels", SAMPLERS)
+@pytest.mark.parametrize("shortlist", [128, 2])
+def test_sampler_cases_as_one_mixed_batch(kernels, shortlist, monkeypatch):
+    """A shortlist of 2 takes these small vocabularies down the paths that a real one takes."""
+    monkeypatch.setattr("genq_engine.sampling.sampler._SHORTLIST", shortlist)
+    monkeypatch.setattr("genq_engine.sampling.sampler._WIDENING", 2)
+    for _, same_size in groupby(sorted(CASES, key=vocab_size), key=vocab_size):
+        cases = list(same_size)
+        rows = before_the_draw([case["logits"] for case in cases], list(map(chain_of, cases)), kernels)
+        for case, got in zip(cases, rows, strict=True):
+            assert_same_logits(got, case["expected"], case["name"])
+
+
+def vocab_size(case):
+    return len(case["logits"])

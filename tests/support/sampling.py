@@ -1,0 +1,40 @@
+"""The production sampler, driven without a model."""
+
+import torch
+
+from genq_engine.kernels import Kernels, choose_kernels
+from genq_engine.sampling.breakers import Breakers
+from genq_engine.sampling.chain import Chain
+from genq_engine.sampling.defaults import model_defaults, resolve_sampling
+from genq_engine.sampling.dry import Dry
+from genq_engine.sampling.sampler import Sampler
+from genq_protocol import Sampling
+
+CPU = torch.device("cpu")
+SAMPLERS = {"cpu": Sampler(choose_kernels(CPU, torch.float32)), "reference": Sampler(Kernels(CPU, torch.float32))}
+
+
+def make_chain(params, vocab_size, prompt=(), written=()):
+    params = {"seed": 7} | params
+    breakers = Breakers(map(tuple, params.pop("dry_breaker_tokens", [])), vocab_size)
+    sampling = resolve_sampling(Sampling(**params), model_defaults({}), 10**6)
+    chain = Chain(sampling, prompt, vocab_size, breakers=breakers if Dry.wanted_by(sampling) else None)
+    for token_id in written:
+        chain.push(token_id)
+    return chain
+
+
+def before_the_draw(logits, chains, kernels="cpu"):
+    """Each row's logits after the last stage, with None for a removed token."""
+    logits = torch.tensor(logits, dtype=torch.float32)
+    rows = torch.empty_like(logits)
+    for left in SAMPLERS[kernels].run_chain(logits, [chain.next_row() for chain in chains]):
+        removed = torch.full_like(rows[left.rows], -torch.inf)
+        rows[left.rows] = left.logits if left.token_ids is None else removed.scatter(1, left.token_ids, left.logits)
+    return [[None if logit == -torch.inf else logit for logit in row] for row in rows.tolist()]
+
+
+def assert_same_logits(got, expected, name=""):
+    assert [logit is None for logit in got] == [logit is None for logit in expected], name
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours is None or abs(ours - theirs) <= 1e-4 * max(1, abs(theirs)), name
