@@ -114,8 +114,9 @@ class Runner:
         """Compile or load the kernels now, and not while the first job waits."""
         batch = Batch.pack([Span([0] * 8, 0, [0], 1)], self.kernels.block_size, self.kernels.device)
         logits = self.forward(Work(batch, []))
-        for allowed in (None, bits_of([0], self._vocab_size)):
-            self._sampler.sample(logits, [Row(Knobs(top_k=2), allowed)])
+        for allowed in (None, bits_of([0], self._vocab_size)):  # The second is sampled in float32.
+            for knobs in (Knobs(top_k=2), Knobs(typical_p=0.5, min_keep=self._vocab_size)):
+                self._sampler.sample(logits, [Row(knobs, allowed)])
 
 
 def _span(job: Job, sequence: Sequence, length: int, logits: int) -> Span:

@@ -1,5 +1,8 @@
 import pytest
 
+from benchmarks import workloads
+from benchmarks.features import FEATURES
+from benchmarks.targets.request import sampling_for
 from benchmarks.workloads import WORKLOADS, Workload, build
 
 
@@ -36,3 +39,9 @@ def test_another_round_or_seed_is_the_same_work_on_new_tokens(name):
     for other in build(name, seed=1, round_number=1), build(name, seed=2, round_number=0):
         assert shapes(other) == shapes(first)
         assert other.jobs[0].prompt[:8] != first.jobs[0].prompt[:8]
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_each_feature_is_a_valid_setting_that_differs_from_plain_jobs(feature):
+    job = workloads.warm_up(0).jobs[0]
+    assert sampling_for(job, feature) != sampling_for(job)

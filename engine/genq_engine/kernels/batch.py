@@ -30,6 +30,15 @@ class Norm(NamedTuple):
     epsilon: float
 
 
+class Summary(NamedTuple):
+    """Of rows of logits, each a [rows, 1] float32. A gap is a logit less its row's best, and -inf is left out."""
+
+    best: Tensor
+    mass: Tensor  # The sum of exp(gap).
+    weighted_gaps: Tensor  # The sum of exp(gap) * gap.
+    deviation: Tensor  # The population's standard deviation.
+
+
 class Embedded(NamedTuple):
     """Rows that are given their embeddings, such as an image's, in place of their tokens' own."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
+from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm, Summary
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -19,6 +19,7 @@ class Kernels:
     """`dtype` is that of the weights and the cache. A result has the dtype of the activations given."""
 
     block_size = 16
+    logits_at_once = 2**25  # For work that makes copies of whole rows.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -87,7 +88,7 @@ class Kernels:
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Each row's best float32 logits and their ids: NaN first, then falling, the lower id on a tie."""
-        ids = rank_keys(logits).topk(k, dim=1).indices
+        ids = _rank_keys(logits).topk(k, dim=1).indices
         return logits.gather(1, ids).float(), ids
 
     def remove_disallowed(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
@@ -95,13 +96,36 @@ class Kernels:
         bits = allowed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
         logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
+    def summarise(self, logits: Tensor) -> Summary:
+        best, live = logits.amax(dim=1, keepdim=True).float(), logits > -torch.inf
+        gaps = (logits - best).clamp_(min=torch.finfo(torch.float32).min).mul_(live)
+        weights, count = gaps.exp().mul_(live), _sum(live)
+        mass, weighted_gaps = _sum(weights), _sum(weights.mul_(gaps))
+        scale = -gaps.amin(dim=1, keepdim=True).clamp_(max=-1)  # So that the square of a saturated logit is finite.
+        spread = gaps.div_(scale).sub_(_sum(gaps) / count).mul_(live).norm(dim=1, keepdim=True)
+        return Summary(best, mass, weighted_gaps, spread / count.sqrt() * scale)
 
-def rank_keys(logits: Tensor) -> Tensor:
-    """Distinct int64 that fall in rank order. The low half of each is the complement of its token's id."""
+    def draw(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """The column in which each row's softmax passes its draw from [0, 1), and that column's probability.
+
+        All are [rows, 1]. The probability is NaN if the row has a NaN or no finite best.
+        """
+        weights = (logits - logits.amax(dim=1, keepdim=True)).exp_()
+        mass = weights.cumsum(dim=1)
+        places = torch.searchsorted(mass, draws * mass[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
+        return places, weights.gather(1, places) / mass[:, -1:]
+
+
+def _sum(values: Tensor) -> Tensor:
+    return values.sum(dim=1, keepdim=True, dtype=torch.float32)
+
+
+def _rank_keys(logits: Tensor) -> Tensor:
+    """Distinct int64 that fall in rank order, so that `topk` has no tie to break."""
     # Adding zero makes one value of 0 and -0. Flipping a negative float's other bits makes it sort as an integer.
     bits = (logits.float() + 0).view(torch.int32)
     ordered = (bits ^ (bits >> 31 & 0x7FFFFFFF)).masked_fill_(logits.isnan(), 0x7FFFFFFF)
-    return ordered.long() << 32 | 0xFFFFFFFF - torch.arange(logits.shape[1], device=logits.device)
+    return (ordered.long() << 32) - torch.arange(logits.shape[1], device=logits.device)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from genq_engine.kernels.batch import Summary
 from genq_engine.sampling.filters import REMOVED
 from genq_engine.sampling.knobs import Columns, within_float32
 from genq_protocol import Sampling
@@ -26,8 +27,8 @@ def cut_1(ranked: Tensor, knobs: Columns, vocab_size: int) -> None:
     ranked.masked_fill_(torch.arange(ranked.shape[1], device=ranked.device) >= keep, REMOVED)
 
 
-def cut_2(logits: Tensor, knobs: Columns) -> None:
-    too_surprising = logits.log_softmax(dim=1) < knobs["mu"] * -math.log(2)
+def cut_2(logits: Tensor, knobs: Columns, whole: Summary) -> None:
+    too_surprising = logits - whole.best < whole.mass.log() - knobs["mu"] * math.log(2)
     logits.masked_fill_(too_surprising.scatter_(1, logits.argmax(dim=1, keepdim=True), False), REMOVED)
 
 

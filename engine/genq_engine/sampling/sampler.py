@@ -1,5 +1,6 @@
 """From a batch of logits to a token for each row, with each row's own settings."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,16 +10,17 @@ import torch
 from torch import Tensor
 
 from genq_engine.kernels import Kernels
+from genq_engine.kernels.batch import Summary
 from genq_engine.sampling import filters, mirostat
 from genq_engine.sampling.chain import Row
 from genq_engine.sampling.edits import LARGEST, apply_edits
-from genq_engine.sampling.filters import REMOVED, Tail
+from genq_engine.sampling.filters import REMOVED
 from genq_engine.sampling.knobs import Columns, Knobs, within_float32
 
 NO_TOKEN = -1  # The row held a NaN, or had no finite best logit.
 
 _SHORTLIST = 128
-_WIDENING = 16
+_WIDENING = 8
 
 
 class Drawn(NamedTuple):
@@ -39,14 +41,14 @@ class _Route(NamedTuple):
     """Rows are filtered together only if they need the same work, so a costly one slows no other."""
 
     ranked: int  # How many of the best tokens to rank. With 0, the filters run over the vocabulary as it lies.
-    is_exact: bool  # Top-k removes every other token. If not, more are ranked when these prove too few.
-    mirostat: int
-    costly_stages: tuple[bool, ...]
+    has_top_k: bool  # If not, more tokens are ranked whenever these prove too few.
+    mirostat: int = 0
+    costly_stages: tuple[bool, ...] = ()
 
     @classmethod
     def of(cls, row: Knobs) -> "_Route":
         if 0 < row.top_k <= _SHORTLIST:
-            return cls(_SHORTLIST if row.top_k > 1 else 1, True, 0, ())
+            return cls(_SHORTLIST, True)
         needs_order = row.typical_p < 1 or row.top_p < 1 or (row.min_p and row.min_keep > 1) or row.mirostat == 1
         ranked = 1 << (row.top_k - 1).bit_length() if row.top_k else _SHORTLIST if needs_order else 0
         stages = row.typical_p < 1, row.min_p > 0, row.xtc_threshold <= 1, row.dynatemp_range > 0, row.temperature != 1
@@ -54,8 +56,9 @@ class _Route(NamedTuple):
 
 
 def guide(logits: Tensor, negative: Tensor, scales: list[float]) -> Tensor:
+    """Overwrites `logits`."""
     scale = torch.tensor([within_float32(scale) for scale in scales], device=logits.device)[:, None]
-    return (negative + scale * (logits - negative)).nan_to_num_(REMOVED, LARGEST, REMOVED)
+    return logits.sub_(negative).mul_(scale).add_(negative).nan_to_num_(REMOVED, LARGEST, REMOVED)
 
 
 class Sampler:
@@ -64,10 +67,12 @@ class Sampler:
 
     def sample(self, logits: Tensor, rows: list[Row]) -> list[Drawn]:
         """`logits` may be overwritten."""
-        drawn = torch.empty(len(rows), 2, device=logits.device)
-        for candidates in self.run_chain(logits, rows):
-            drawn[_index(candidates.rows, len(rows))] = _draw(candidates)
-        return [Drawn(int(token_id), probability) for token_id, probability in drawn.tolist()]
+        drawn = torch.empty(len(rows), 2, device=logits.device)  # Float32 holds any token's id exactly.
+        for left in self.run_chain(logits, rows):
+            places, probabilities = self._kernels.draw(left.logits, left.knobs["draw"])
+            token_ids = places if left.token_ids is None else left.token_ids.gather(1, places)
+            drawn[_index(left.rows)] = torch.cat([token_ids, probabilities], dim=1)
+        return [Drawn(NO_TOKEN if math.isnan(p) else int(token_id), p) for token_id, p in drawn.tolist()]
 
     def run_chain(self, logits: Tensor, rows: list[Row]) -> Iterator[Candidates]:
         """Every stage before the draw. A row that is yielded twice is right the second time."""
@@ -76,84 +81,88 @@ class Sampler:
             self._restrict(logits, {index: row.allowed for index, row in enumerate(rows) if row.allowed is not None})
             for stage in zip(*(row.edits for row in rows), strict=True):
                 apply_edits(logits, {index: edit for index, edit in enumerate(stage) if edit})
-            _cut_at_sigma(logits, {index: row.knobs for index, row in enumerate(rows) if row.knobs.top_n_sigma})
+            self._cut_at_sigma(logits, rows)
         routes: dict[_Route, list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
             routes[_Route.of(row.knobs)].append(index)
         for route, members in routes.items():
-            width = max(rows[index].knobs.top_k for index in members) or route.ranked
-            while members:
-                knobs = Columns([rows[index].knobs for index in members], logits.device)
-                kept, token_ids, unsettled = self._filter(logits[_index(members, len(rows))], knobs, route, width)
-                yield Candidates(members, knobs, kept, token_ids)
-                members, width = [members[place] for place in unsettled], width * _WIDENING
+            if route == _Route(_SHORTLIST, True) and 2 * len(members) > len(rows):
+                yield self._filter_most_rows(logits, rows, members)
+            else:
+                yield from self._filter_until_settled(logits, rows, members, route)
 
     def _restrict(self, logits: Tensor, allowed: dict[int, np.ndarray]) -> None:
         if allowed:
             bits = torch.from_numpy(np.stack(list(allowed.values()))).to(logits.device)
             self._kernels.remove_disallowed(logits, torch.tensor(list(allowed), device=logits.device), bits)
 
-    def _filter(
-        self, logits: Tensor, knobs: Columns, route: _Route, width: int
-    ) -> tuple[Tensor, Tensor | None, list[int]]:
-        """Returns the logits left, their ids, and the rows that need more of their tokens ranked."""
+    def _cut_at_sigma(self, logits: Tensor, rows: list[Row]) -> None:
+        for members, knobs in self._slabs(logits, rows, [n for n, row in enumerate(rows) if row.knobs.top_n_sigma]):
+            chosen = logits[_index(members)]
+            filters.top_n_sigma(chosen, knobs, self._kernels.summarise(chosen))
+            logits[_index(members)] = chosen
+
+    def _filter_most_rows(self, logits: Tensor, rows: list[Row], members: list[int]) -> Candidates:
+        """The usual case. Ranking a few tokens of every row is quicker than copying out the rows that are wanted."""
+        knobs = Columns([rows[index].knobs for index in members], logits.device)
+        kept, token_ids = self._kernels.top_k(logits, max(row.top_k for row in knobs.rows))
+        kept, token_ids = kept[_index(members)], token_ids[_index(members)]
+        self._run_filters(kept, knobs, None)
+        return Candidates(members, knobs, kept, token_ids)
+
+    def _filter_until_settled(
+        self, logits: Tensor, rows: list[Row], members: list[int], route: _Route
+    ) -> Iterator[Candidates]:
         vocab_size = logits.shape[1]
-        kept, token_ids = self._kernels.top_k(logits, min(width, vocab_size)) if width else (logits.float(), None)
-        has_tail = 0 < width < vocab_size and not route.is_exact
-        if route.mirostat:
-            settled = _run_mirostat(kept, knobs, route.mirostat, vocab_size)
+        width = max(rows[index].knobs.top_k for index in members) or route.ranked
+        while members:
+            unsettled: list[int] = []
+            may_widen = 0 < width < vocab_size and not route.has_top_k
+            for slab, knobs in self._slabs(logits, rows, members):
+                own = logits[_index(slab)]
+                kept, token_ids = self._kernels.top_k(own, min(width, vocab_size)) if width else (own.float(), None)
+                if route.mirostat:
+                    settled = self._run_mirostat(kept, knobs, route.mirostat, vocab_size)
+                else:
+                    settled = self._run_filters(kept, knobs, self._kernels.summarise(own) if may_widen else None)
+                yield Candidates(slab, knobs, kept, token_ids)
+                if may_widen:
+                    unsettled += (row for row, is_settled in zip(slab, settled.tolist(), strict=True) if not is_settled)
+            members, width = unsettled, width * _WIDENING
+
+    def _run_filters(self, logits: Tensor, knobs: Columns, whole: Summary | None) -> Tensor:
+        """The stages from top-k on. Returns the rows that are known to have lost every unranked token."""
+        settled = None
+        if any(0 < row.top_k < logits.shape[1] for row in knobs.rows):
+            filters.top_k(logits, knobs)
+        if knobs.use("typical_p"):
+            settled, whole = filters.typical(logits, knobs, whole, self._kernels), None
+        if knobs.use("top_p"):
+            filters.top_p(logits, knobs, whole)
+        if knobs.use("min_p"):
+            filters.min_p(logits, knobs)
+        if settled is None:  # A cut in rank order that takes the last ranked token takes all the rest.
+            settled = logits[:, -1] == REMOVED
+        if knobs.use("xtc_threshold"):
+            filters.xtc(logits, knobs)
+        filters.temperature(logits, knobs, self._kernels)
+        return settled
+
+    def _run_mirostat(self, logits: Tensor, knobs: Columns, version: int, vocab_size: int) -> Tensor:
+        filters.temperature(logits, knobs, self._kernels)
+        if version == 1:
+            mirostat.cut_1(logits, knobs, vocab_size)
         else:
-            tail = Tail.of(logits.float(), token_ids, knobs) if has_tail and token_ids is not None else Tail()
-            settled = _run_filters(kept, knobs, tail)
-        return kept, token_ids, (~settled).nonzero()[:, 0].tolist() if has_tail else []
+            mirostat.cut_2(logits, knobs, self._kernels.summarise(logits))
+        return logits[:, -1] == REMOVED
+
+    def _slabs(self, logits: Tensor, rows: list[Row], members: list[int]) -> Iterator[tuple[list[int], Columns]]:
+        at_once = max(1, self._kernels.logits_at_once // logits.shape[1])
+        for first in range(0, len(members), at_once):
+            slab = members[first : first + at_once]
+            yield slab, Columns([rows[index].knobs for index in slab], logits.device)
 
 
-def _run_filters(logits: Tensor, knobs: Columns, tail: Tail) -> Tensor:
-    """Stages from top-k on. Returns the rows that are known to have lost their whole tail."""
-    settled = None
-    if knobs.use("top_k"):
-        filters.top_k(logits, knobs)
-    if knobs.use("typical_p"):
-        settled, tail = filters.typical(logits, knobs, tail), Tail()
-    if knobs.use("top_p"):
-        filters.top_p(logits, knobs, tail)
-    if knobs.use("min_p"):
-        filters.min_p(logits, knobs)
-    if settled is None:  # A cut in rank order that takes the last ranked token takes all the rest.
-        settled = logits[:, -1] == REMOVED
-    if knobs.use("xtc_threshold"):
-        filters.xtc(logits, knobs)
-    filters.temperature(logits, knobs)
-    return settled
-
-
-def _run_mirostat(logits: Tensor, knobs: Columns, version: int, vocab_size: int) -> Tensor:
-    filters.temperature(logits, knobs)
-    if version == 1:
-        mirostat.cut_1(logits, knobs, vocab_size)
-    else:
-        mirostat.cut_2(logits, knobs)
-    return logits[:, -1] == REMOVED
-
-
-def _cut_at_sigma(logits: Tensor, by_row: dict[int, Knobs]) -> None:
-    if by_row:
-        members = _index(list(by_row), len(logits))
-        filters.top_n_sigma(chosen := logits[members], Columns(list(by_row.values()), logits.device))
-        logits[members] = chosen
-
-
-def _index(members: list[int], rows: int) -> slice | list[int]:
+def _index(rising: list[int]) -> slice | list[int]:
     """A slice gives a view, where a list would copy."""
-    return slice(None) if len(members) == rows else members
-
-
-def _draw(candidates: Candidates) -> Tensor:
-    """[rows, 2]: the token, which float32 holds exactly, and its probability."""
-    logits = candidates.logits
-    weights = (logits - logits.amax(dim=1, keepdim=True)).exp_()
-    mass = weights.cumsum(dim=1)
-    total = mass[:, -1:]
-    places = torch.searchsorted(mass, candidates.knobs["draw"] * total, right=True).clamp_(max=logits.shape[1] - 1)
-    token_ids = places if candidates.token_ids is None else candidates.token_ids.gather(1, places)
-    return torch.cat([token_ids.where(total.isfinite(), NO_TOKEN), weights.gather(1, places) / total], dim=1)
+    return slice(rising[0], rising[-1] + 1) if rising[-1] - rising[0] + 1 == len(rising) else rising

@@ -4,9 +4,10 @@ import numba
 import torch
 from torch import Tensor
 
-from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
+from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm, Summary
 from genq_engine.kernels.cpu import attention, elementwise, onednn, top_k
 from genq_engine.kernels.cpu import cache as paged
+from genq_engine.kernels.cpu import logits as passes
 from genq_engine.kernels.cpu.linear import PackedLinear
 from genq_engine.kernels.cpu.simd import LANES
 from genq_engine.kernels.reference import Kernels, Linear
@@ -16,6 +17,7 @@ class CpuKernels(Kernels):
     """The kernels take addresses, so tensors are made contiguous here."""
 
     block_size = LANES
+    logits_at_once = 2**20  # Larger copies leave the cache, and the allocator hands their pages back.
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -59,4 +61,10 @@ class CpuKernels(Kernels):
         return top_k.top_k(logits.contiguous(), k)
 
     def remove_disallowed(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        elementwise.remove_disallowed(logits, rows, allowed.contiguous())
+        passes.remove_disallowed(logits, rows, allowed.contiguous())
+
+    def summarise(self, logits: Tensor) -> Summary:
+        return passes.summarise(logits.float().contiguous())
+
+    def draw(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        return passes.draw(logits.float().contiguous(), draws.float().contiguous())

@@ -7,7 +7,7 @@ from torch import Tensor
 from genq_engine.kernels.batch import Norm
 from genq_engine.kernels.cpu.compiler import inlined, kernel, reduction
 from genq_engine.kernels.cpu.simd import Pointer, exp, pointer, read, write
-from genq_engine.kernels.cpu.tensors import FLOAT32, INT32, INT64, LIKE, ROW_GRAIN, Like
+from genq_engine.kernels.cpu.tensors import FLOAT32, LIKE, ROW_GRAIN, Like
 
 
 def add_norm(x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
@@ -23,14 +23,6 @@ def gate(gate_up: Tensor) -> Tensor:
     out = torch.empty(rows, size // 2, dtype=gate_up.dtype)
     _gate(rows, ROW_GRAIN, out.data_ptr(), gate_up.data_ptr(), size // 2, LIKE[gate_up.dtype])
     return out
-
-
-def remove_disallowed(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-    size, width = logits.shape[1], allowed.shape[1]
-    if logits.dtype != torch.float32 or logits.stride(1) != 1 or width % 4 or width * 8 < size:
-        raise ValueError("The logits must be rows of float32, with a bit for each in whole words.")
-    addresses = logits.data_ptr(), rows.data_ptr(), allowed.data_ptr()
-    _remove_disallowed(len(rows), ROW_GRAIN, *addresses, logits.stride(0), size, width)
 
 
 @reduction
@@ -62,15 +54,3 @@ def _gate(row: int, out: int, gate_up: int, size: int, like: Like) -> None:
     for i in range(size):
         gate = read(source + i)
         write(target + i, gate * read(source + (size + i)) / (np.float32(1) + exp(-gate)))
-
-
-@kernel
-def _remove_disallowed(line: int, logits: int, rows: int, allowed: int, stride: int, size: int, width: int) -> None:
-    row_of, words = pointer(rows, INT64), pointer(allowed, INT32) + line * (width // 4)
-    target, removed = pointer(logits, FLOAT32) + row_of[line] * stride, np.float32(-np.inf)
-    for index in range(size // 32):  # A fixed length, so that the inner loop is vectorised.
-        word, run = words[index], target + 32 * index
-        for bit in range(32):
-            run[bit] = run[bit] if word & (1 << bit) else removed
-    for token in range(size // 32 * 32, size):
-        target[token] = target[token] if words[token // 32] & (1 << token % 32) else removed

@@ -7,9 +7,8 @@ from torch import Tensor
 from genq_engine.kernels.cpu.compiler import inlined, kernel
 from genq_engine.kernels.cpu.simd import Pointer, pointer, read
 from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like
-from genq_engine.kernels.reference import rank_keys
 
-_LONGEST = 512  # Insertion's cost grows with the square of k, so longer lists are sorted.
+_LONGEST = 256  # Insertion's cost grows with the square of k, so longer lists are sorted.
 _RUN = 64
 
 
@@ -23,12 +22,26 @@ def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _by_sorting(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """numpy's partition and sort are vectorised, and several times faster than torch's."""
-    keys = ~rank_keys(logits).numpy()
-    if 2 * k < keys.shape[1]:
-        keys = np.partition(keys, k, axis=1)[:, :k]
-    ids = torch.from_numpy(np.sort(keys, axis=1)[:, :k] & 0xFFFFFFFF)
+    """numpy's partition and sort are vectorised, and many times faster than torch's."""
+    rows, size = logits.shape
+    keys = np.empty((rows, size), dtype=np.int64)
+    _rank_keys(rows, 2, keys.ctypes.data, logits.data_ptr(), size, LIKE[logits.dtype])
+    if 2 * k < size:
+        keys.partition(k, axis=1)
+        keys = keys[:, :k]
+    keys.sort(axis=1)
+    ids = torch.from_numpy(keys[:, :k] & 0xFFFFFFFF)
     return logits.gather(1, ids).float(), ids
+
+
+@kernel
+def _rank_keys(row: int, out: int, logits: int, size: int, like: Like) -> None:
+    """Keys that rise in rank order, with the token's id as their low half."""
+    source, keys = pointer(logits, like) + row * size, pointer(out, INT64) + row * size
+    for token in range(size):
+        logit = read(source + token)
+        magnitude = np.int64(np.float32(abs(logit)).view(np.int32))
+        keys[token] = (magnitude if logit < 0 else -magnitude) << 32 | token
 
 
 @kernel
