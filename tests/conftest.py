@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -13,6 +14,7 @@ from genq_worker import private_redis  # noqa: E402
 from tests.support.chats import save_chat_model  # noqa: E402
 from tests.support.fleet import MODEL, Fleet, RawRedis  # noqa: E402
 from tests.support.models import save_tiny  # noqa: E402
+from tests.support.servers import RedisServer  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +45,13 @@ def redis_program():
 def redis_url(redis_program):
     with private_redis.run_server(redis_program) as url:
         yield url
+
+
+@pytest.fixture
+def start_server(redis_program):
+    """Starts a redis-server with the given options, which the test may freeze, kill and restart."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *options: stack.enter_context(RedisServer(redis_program, *options))
 
 
 @pytest.fixture(params=["fakeredis", "redis-server"])

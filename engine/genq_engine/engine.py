@@ -16,7 +16,7 @@ from genq_engine.models.decoder import build_decoder
 from genq_engine.models.failures import explained
 from genq_engine.runner import Runner, Turn
 from genq_engine.scheduling.block_pool import BlockPool
-from genq_engine.scheduling.scheduler import Room, Scheduler
+from genq_engine.scheduling.scheduler import FOREMOST, Room, Scheduler
 from genq_engine.settings import EngineSettings
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority, Request
 
@@ -32,6 +32,8 @@ class Engine:
         self._jobs: dict[str, Job] = {}
         self._updates: list[Update] = []
         self._lock = threading.Lock()
+        self._only: str | None = None
+        self._own_rank = 0  # That job's, for when the others go on.
 
     @classmethod
     def load(cls, settings: EngineSettings) -> Self:
@@ -52,7 +54,7 @@ class Engine:
 
     def step(self) -> None:
         with self._lock:
-            chunks = self.scheduler.schedule()
+            chunks = [chunk for chunk in self.scheduler.schedule() if self._only in (None, chunk.job.id)]
             if not chunks:
                 return
             work = self.runner.pack(chunks)
@@ -63,7 +65,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._jobs) if self._only is None else self._only in self._jobs
 
     @property
     def longest_job(self) -> int:
@@ -87,7 +89,16 @@ class Engine:
         with self._lock:
             if self._jobs.setdefault(job.id, job) is not job:
                 raise ValueError(f"The engine already has a job with the id {job.id!r}.")
+            if job.id == self._only:
+                self._own_rank, job.rank = job.rank, FOREMOST
             self.scheduler.add(job)
+
+    def run_only(self, job_id: str | None) -> None:
+        """Pause every job but this one, which is yet to be added. With None, they all go on."""
+        with self._lock:
+            if job := self._jobs.get(self._only or ""):
+                self.scheduler.rerank(job, self._own_rank)
+            self._only = job_id
 
     def cancel(self, job_id: str, reason: FinishReason = "cancelled") -> bool:
         """End a job now, even in the middle of a step. False if it had already ended.

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Self, Unpack
 
-from genq import following, inspecting
+from genq import cancelling, following, inspecting
 from genq.submitting import RequestFields, Submitter
 from genq_protocol import Content, End, Event, JobConflict, QueueInfo, Request, Result, Status, WorkerInfo
 from genq_protocol.result import raise_if_failed
@@ -70,10 +70,10 @@ class AsyncJob:
         return self
 
     async def _cancel(self, delete: bool) -> bool:
-        (stopped,) = await self._store.run("cancel", ids=[self.id], delete=delete)
-        if stopped < 0:
+        (stopped,) = await cancelling.cancel(self._store, [self.id], delete)
+        if stopped is None:
             raise inspecting.not_found(self.id)
-        return bool(stopped)
+        return stopped
 
     def _known(self, rq_status: bytes) -> Status:
         if (status := inspecting.parse_status(rq_status)) is None:
@@ -139,11 +139,11 @@ class AsyncClient:
 
     async def cancel_group(self, group: str) -> int:
         """Returns how many jobs this call stopped."""
-        return (await self._cancel_group(group, delete=False)).count(1)
+        return (await self._cancel_group(group, delete=False)).count(True)
 
     async def delete_group(self, group: str) -> int:
         """Returns how many jobs this call removed."""
-        return sum(outcome >= 0 for outcome in await self._cancel_group(group, delete=True))
+        return sum(outcome is not None for outcome in await self._cancel_group(group, delete=True))
 
     async def workers(self) -> list[WorkerInfo]:
         return await inspecting.list_workers(self.store)
@@ -151,6 +151,6 @@ class AsyncClient:
     async def queues(self) -> list[QueueInfo]:
         return await inspecting.list_queues(self.store)
 
-    async def _cancel_group(self, group: str, delete: bool) -> list[int]:
+    async def _cancel_group(self, group: str, delete: bool) -> list[bool | None]:
         ids = await inspecting.list_group(self.store, group)
-        return await inspecting.run_for_each(self.store, "cancel", ids, delete=delete)
+        return await cancelling.cancel(self.store, ids, delete)

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from typing import NamedTuple, TypeVar
 
-from genq.inspecting import not_found, parse_status, run_for_each
+from genq.inspecting import not_found, read_statuses
 from genq_protocol import End, Event, JobConflict, JobFailed, RedisUnavailable, Result, Sampling
 from genq_protocol.events import parse_event
 from genq_protocol.store import Store, layout, records
@@ -27,6 +27,7 @@ class _Log(NamedTuple):
     base: int
     ended: int
     entries: list[bytes]
+    last_seq: int
     queue: bytes
     request: bytes
 
@@ -143,8 +144,10 @@ class _Cursor:
             self._seq = log.base
         elif log.base >= self._seq:
             raise JobConflict(f"Job {self._job_id} was retried while it was being read. Read it from the start.")
-        elif self._last_entry and log.entries[:1] != [self._last_entry]:
-            raise JobFailed("log_lost", f"Redis no longer holds the events already read from job {self._job_id}.")
+        elif log.last_seq < self._seq or (self._last_entry and log.entries[:1] != [self._last_entry]):
+            raise JobFailed(
+                "log_lost", f"Redis no longer holds the events read from job {self._job_id}, to seq {self._seq}."
+            )
         events = self._accept(log.entries)
         self.ended |= bool(log.ended)
         return events
@@ -180,7 +183,7 @@ async def as_ended(store: Store, ids: Iterable[str], timeout: float | None) -> A
         waiter.news.ring()
 
     async def ended_among(ids: list[str]) -> list[str]:
-        statuses = map(parse_status, await waiter.patiently(lambda: run_for_each(store, "status", ids)))
+        statuses = await waiter.patiently(lambda: read_statuses(store, ids))
         return [id for id, status in zip(ids, statuses, strict=True) if status not in ("queued", "running")]
 
     with store.subscriptions.listen([prefix + job_id for job_id in waiting], hear):

@@ -1,14 +1,13 @@
 """Looks at jobs, groups, queues and workers."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from genq_protocol import PRIORITIES, JobNotFound, QueueInfo, Status, WorkerInfo
 from genq_protocol.request import JOB_ID
 from genq_protocol.store import Store, layout
 
-_IDS_PER_CALL = 500
+_IDS_PER_CALL = 200
 _STATUSES: dict[bytes, Status] = {
     b"started": "running",
     b"finished": "finished",
@@ -18,7 +17,9 @@ _STATUSES: dict[bytes, Status] = {
 
 
 def not_found(job_id: str) -> JobNotFound:
-    return JobNotFound(f"There is no job {job_id!r}: it was never submitted, was deleted, or has expired.")
+    return JobNotFound(
+        f"There is no job {job_id!r}: it was never submitted, was deleted, has expired, or Redis lost it."
+    )
 
 
 def checked_id(job_id: str) -> str:
@@ -33,12 +34,13 @@ def parse_status(rq_status: bytes) -> Status | None:
     return _STATUSES.get(rq_status, "queued") if rq_status else None
 
 
-async def run_for_each(store: Store, script: str, ids: Sequence[str], **arguments: Any) -> list[Any]:
-    """Run a script that answers once for each id, a few hundred ids at a time."""
-    replies = []
-    for start in range(0, len(ids), _IDS_PER_CALL):
-        replies += await store.run(script, ids=ids[start : start + _IDS_PER_CALL], **arguments)
-    return replies
+def in_slices(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Redis serves nobody else while a script runs, so one call takes only so many."""
+    return (ids[start : start + _IDS_PER_CALL] for start in range(0, len(ids), _IDS_PER_CALL))
+
+
+async def read_statuses(store: Store, ids: Sequence[str]) -> list[Status | None]:
+    return [parse_status(reply) for some in in_slices(ids) for reply in await store.run("status", ids=some)]
 
 
 async def list_group(store: Store, group: str) -> list[str]:

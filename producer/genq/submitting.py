@@ -1,6 +1,7 @@
 """Puts requests on their queues."""
 
 import asyncio
+import time
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,11 +10,15 @@ from typing import Any, NamedTuple, TypedDict
 
 from genq.inspecting import list_workers
 from genq_protocol import JobConflict, Message, Priority, RedisUnavailable, Request, Sampling
+from genq_protocol.errors import RedisRefused
 from genq_protocol.store import Store, layout, records
 
 # Redis serves nobody else while a script runs, so one call carries only so much.
 _BATCH_JOBS = 200
 _BATCH_BYTES = 4 * 2**20
+
+SUBMIT_PATIENCE = 15.0
+_RETRY_DELAY = 0.25
 
 
 class NoWorkerWarning(UserWarning):
@@ -64,10 +69,17 @@ class Submitter:
         batches = list(_in_batches(jobs))
         for batch in batches[1:]:  # A conflict anywhere must stop the first batch too.
             await self._send(batch, check_only=True)
-        unserved = {model for batch in batches for model in await self._send(batch)}
+        unserved: set[str] = set()
+        queued: list[str] = []
+        for batch in batches:
+            try:
+                unserved.update(await self._send(batch))
+            except RedisUnavailable as error:
+                raise _with_ids(error, queued, [job.id for job in batch], len(jobs)) from None
+            queued += (job.id for job in batch)
         with suppress(RedisUnavailable):  # The jobs are queued, so the caller must get their ids.
             await self._warn(unserved - self._warned_of)
-        return [job.id for job in jobs]
+        return queued
 
     def _encode(self, request: Request) -> _NewJob:
         model = request.model or self._default_model
@@ -79,8 +91,7 @@ class Submitter:
 
     async def _send(self, batch: list[_NewJob], check_only: bool = False) -> list[str]:
         """Returns the models that nobody serves."""
-        taken, unserved = await self._store.run(
-            "submit",
+        taken, unserved = await self._persist(
             *(job.data for job in batch if not check_only),
             jobs=[{"id": job.id, "fields": job.fields} for job in batch],
             check_only=check_only,
@@ -88,6 +99,20 @@ class Submitter:
         if taken:
             raise JobConflict(f"The job id {taken.decode()} already belongs to a different request.")
         return [layout.parse_queue_name(queue.decode())[0] for queue in unserved]
+
+    async def _persist(self, *blobs: bytes, **arguments: Any) -> Any:
+        """A call whose reply was lost may have run. Its jobs keep their ids, so asking again makes no second one."""
+        give_up = time.monotonic() + SUBMIT_PATIENCE
+        tries = 0
+        while True:
+            tries += 1
+            try:
+                return await self._store.run("submit", *blobs, **arguments)
+            except RedisUnavailable as error:
+                is_an_outage = time.monotonic() < give_up if self._store.ever_reached else tries == 1
+                if isinstance(error, RedisRefused) or self._store.closed or not is_an_outage:
+                    raise
+            await asyncio.sleep(_RETRY_DELAY if tries > 1 else 0)
 
     async def _warn(self, models: set[str]) -> None:
         if not models:
@@ -99,6 +124,13 @@ class Submitter:
             message = f"No worker serves the model {model!r}, so its jobs wait until one does. {others}"
             # The caller's line may be on another thread's stack, so none is named.
             warnings.warn_explicit(message, NoWorkerWarning, "genq", 0)
+
+
+def _with_ids(error: RedisUnavailable, queued: list[str], in_doubt: list[str], total: int) -> RedisUnavailable:
+    if queued:
+        error = type(error)(f"{error} The first {len(queued)} of the {total} jobs were queued: see job_ids.")
+    error.job_ids = queued if isinstance(error, RedisRefused) else queued + in_doubt
+    return error
 
 
 def _in_batches(jobs: list[_NewJob]) -> Iterator[list[_NewJob]]:

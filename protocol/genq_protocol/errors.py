@@ -1,5 +1,6 @@
 """The errors that users catch."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import ValidationError
@@ -48,7 +49,16 @@ class JobConflict(GenqError):
 
 
 class RedisUnavailable(GenqError):
-    """Redis could not be reached, or refused the call."""
+    """Redis could not be reached, or refused the call.
+
+    After a submit, `job_ids` are the jobs that were queued all the same, or may have been.
+    """
+
+    job_ids: Sequence[str] = ()
+
+
+class RedisRefused(RedisUnavailable):
+    """Redis answered with an error, so asking again at once would not help."""
 
 
 class ModelError(GenqError):

@@ -1,5 +1,8 @@
 """The most that one job may ask for. Each is far above real use, and a request past one is refused at submit."""
 
+MAX_REQUEST_BYTES = 64 * 2**20  # As JSON.
+MAX_PROMPT_IDS = 2**21
+MAX_MESSAGES = 10_000  # Also the parts and the tool calls of any one.
 MAX_JSON_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 2**10  # A schema, regex or grammar, and each tool.
 MAX_TOOLS = 512

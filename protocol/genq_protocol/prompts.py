@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import AfterValidator, AliasChoices, Discriminator, Field, Tag, model_validator
 
 from genq_protocol.images import ImageUrl
-from genq_protocol.limits import MAX_IMAGES
+from genq_protocol.limits import MAX_IMAGES, MAX_MESSAGES, MAX_PROMPT_IDS
 from genq_protocol.schema import Input, Name, Text, TokenId
 from genq_protocol.tools import ToolCall
 
@@ -26,7 +26,7 @@ class ImagePart(Input):
 Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 # Choosing the branch first gives one error for a bad value, not one for each form it might have had.
 _Content = Annotated[
-    Annotated[Text, Tag("text")] | Annotated[list[Part], Tag("parts")],
+    Annotated[Text, Tag("text")] | Annotated[list[Part], Field(max_length=MAX_MESSAGES), Tag("parts")],
     Discriminator(lambda content: "parts" if isinstance(content, list | tuple) else "text"),
 ]
 
@@ -36,7 +36,7 @@ class Message(Input):
     content: _Content | None = None
     name: Name | None = None
     reasoning_content: Text | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ToolCall] | None = Field(default=None, max_length=MAX_MESSAGES)
     tool_call_id: Text | None = None
 
     @model_validator(mode="after")
@@ -78,13 +78,16 @@ def _form(prompt: object) -> str:
     return "text" if isinstance(prompt, str | bytes) else "ids"
 
 
-Messages = Annotated[list[Message], Field(min_length=1), AfterValidator(_few_images)]
+_Ids = Annotated[list[TokenId], Field(max_length=MAX_PROMPT_IDS, fail_fast=True)]
+Messages = Annotated[
+    list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), AfterValidator(_few_images)
+]
 Prompt = Annotated[
-    Annotated[Text, Tag("text")] | Annotated[list[TokenId], Tag("ids")],
+    Annotated[Text, Tag("text")] | Annotated[_Ids, Tag("ids")],
     Discriminator(lambda prompt: "text" if _form(prompt) == "text" else "ids"),
     AfterValidator(_not_empty),
 ]
 AnyPrompt = Annotated[
-    Annotated[Text, Tag("text")] | Annotated[list[TokenId], Tag("ids")] | Annotated[Messages, Tag("messages")],
+    Annotated[Text, Tag("text")] | Annotated[_Ids, Tag("ids")] | Annotated[Messages, Tag("messages")],
     Discriminator(_form),
 ]

@@ -32,7 +32,7 @@ _NotNegative = Annotated[float, Field(ge=0)]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _Window = Annotated[int, Field(ge=-1, lt=2**31)]
 _Phrase = Annotated[Text, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
-_TokenIds = Annotated[list[TokenId], Field(max_length=limits.MAX_TOKEN_IDS)]
+_TokenIds = Annotated[list[TokenId], Field(max_length=limits.MAX_TOKEN_IDS, fail_fast=True)]
 _TopN = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 _Grammar = Annotated[Text, Field(min_length=1, max_length=limits.MAX_GRAMMAR_BYTES)]
 

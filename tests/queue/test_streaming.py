@@ -49,7 +49,9 @@ def test_live_late_and_returning_readers_all_get_the_whole_stream(client, endpoi
         seen += live
         assert [firsts[0], *late] == seen
         assert [firsts[1], *returning] == seen[2:]
-    assert list(job.stream(after=seen[-1].seq)) == list(job.stream(after=10**6)) == []
+    assert list(job.stream(after=seen[-1].seq)) == []
+    with pytest.raises(JobFailed, match="no longer holds"):
+        list(job.stream(after=seen[-1].seq + 1))
 
 
 def test_tokens_go_out_over_pub_sub(client, fleet, monkeypatch):

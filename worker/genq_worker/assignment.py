@@ -23,6 +23,7 @@ class Claim(NamedTuple):
     age: int
     ran: int
     fingerprint: bytes
+    is_suspect: int
     log: list[bytes]
 
 
@@ -31,6 +32,7 @@ class Report(NamedTuple):
 
     id: str
     execution: str
+    role: str  # "trial", "paused" or empty.
     first_seq: int
     events: list[str]
     ending: str  # A finish reason, "failed" or "handed back"; empty while the job goes on.
@@ -97,7 +99,7 @@ class Assignment:
         self._unsent.absorb(update)
         self.ending = update.ending
 
-    def report(self) -> Report:
+    def report(self, role: str) -> Report:
         """Every event that is not yet confirmed, and how the job ends."""
         for kind, fields in self._unsent.take(self.job.prompt_tokens) if self.job else ():
             self._add(kind, **fields)
@@ -107,7 +109,7 @@ class Assignment:
             end, ending, outcome = self._end(self.ending)
             events.append(end)
         entries = [event.model_dump_json(exclude_none=True) for event in events]
-        return Report(self.id, self.execution, self._base + self._stored + 1, entries, ending, outcome)
+        return Report(self.id, self.execution, role, self._base + self._stored + 1, entries, ending, outcome)
 
     def confirm(self, report: Report) -> None:
         self._stored += len(report.events)

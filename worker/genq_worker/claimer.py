@@ -1,6 +1,5 @@
 """Pulls as much from the queues as the engine has room to start, and no more."""
 
-import uuid
 from collections.abc import Sequence
 from itertools import cycle
 
@@ -52,7 +51,7 @@ class Claimer:
             offers.append(room._asdict() | {"queue": queue, "jobs": min(room.jobs, most)})
         if not offers:
             return 0, False
-        execution = uuid.uuid4().hex
+        execution = f"{settings.name}-{self._roster.claims_made + 1}"
         reply = await self._link.attempt(
             "claim",
             offers=offers,
@@ -62,7 +61,11 @@ class Claimer:
             fingerprint=engine.checkpoint.fingerprint,
             slots=engine.scheduler.max_jobs,
             longest=engine.longest_job,
+            suspect_at=settings.suspect_at,
+            can_try=not self._roster.preparing,
+            recovering=self._link.since_outage < settings.lease,
         )
+        self._roster.claims_made += 1
         left_for_others, claims = reply or (False, [])
         if claims:
             await self._roster.admit([Assignment(Claim(*claim), execution, settings.name) for claim in claims])

@@ -1,7 +1,6 @@
 """`genq run` and `genq worker`."""
 
 import asyncio
-import signal
 import sys
 from typing import Annotated, Any
 
@@ -12,10 +11,12 @@ from genq import Client, JobFailed, Reasoning, Request, Sampling
 from genq.async_client import text_of
 from genq.terminal import show
 from genq_protocol.schema import Name
-from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint
+from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint, Store
 from genq_worker.embedded import embedded
 from genq_worker.loading import load_engine
 from genq_worker.logs import make_logger
+from genq_worker.process import serve_until_signalled
+from genq_worker.redis_check import check_redis
 from genq_worker.settings import WorkerSettings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -125,15 +126,19 @@ def worker(
     grace: Annotated[
         float, _setting("grace", "Seconds that jobs get to finish after SIGTERM or Ctrl-C.", min=0)
     ] = WorkerSettings.grace,
+    step_timeout: Annotated[
+        float, _setting("step_timeout", "Seconds after which one step counts as stuck, and the worker exits.", min=0.1)
+    ] = WorkerSettings.step_timeout,
 ) -> None:
     """Run jobs for one model until stopped. Start more workers to share the load."""
     try:
         endpoint = Endpoint.from_url(redis_url)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--redis-url") from None
-    settings = WorkerSettings(model=TypeAdapter(Name).validate_python(name or model), grace=grace)
-    with Client(endpoint) as client:  # Try Redis before the model, which may take minutes to load.
-        client.workers()
+    settings = WorkerSettings(
+        model=TypeAdapter(Name).validate_python(name or model), grace=grace, step_timeout=step_timeout
+    )
+    asyncio.run(_try_redis(endpoint))  # Before the model, which may take minutes to load.
     log = make_logger()
     log.info("model_loading", worker=settings.name, model=model)
     engine = load_engine(
@@ -150,14 +155,12 @@ def worker(
     )
     from genq_worker.service import Worker
 
-    async def serve() -> None:
-        service = Worker(engine, endpoint, settings, log)
-        for signal_number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(signal_number, service.request_stop)
-        await service.run()
+    serve_until_signalled(Worker(engine, endpoint, settings, log), log.bind(worker=settings.name))
 
+
+async def _try_redis(endpoint: Endpoint) -> None:
+    store = Store(endpoint)
     try:
-        asyncio.run(serve())
-    except ExceptionGroup:
-        log.exception("worker_failed", worker=settings.name)
-        raise typer.Exit(1) from None
+        await check_redis(store)
+    finally:
+        await store.close()

@@ -1,6 +1,7 @@
 """A worker's calls to Redis. An outage is logged once and sat out."""
 
 import asyncio
+import math
 import time
 from typing import Any
 
@@ -13,14 +14,22 @@ _RETRY_DELAY = 0.25
 
 
 class Link:
-    def __init__(self, store: Store, log: FilteringBoundLogger) -> None:
+    def __init__(self, store: Store, log: FilteringBoundLogger, stall: float) -> None:
+        """A call that takes `stall` seconds counts as an outage."""
+        self._stall = stall
         self._store = store
         self._log = log
-        self._up_since: float | None = time.monotonic()
+        self._created = time.monotonic()
+        self._up_since: float | None = -math.inf
+
+    @property
+    def since_outage(self) -> float:
+        return 0.0 if self._up_since is None else time.monotonic() - self._up_since
 
     @property
     def uptime(self) -> float:
-        return 0.0 if self._up_since is None else time.monotonic() - self._up_since
+        """There may have been an outage just before this worker started."""
+        return min(self.since_outage, time.monotonic() - self._created)
 
     async def attempt(self, script: str, **arguments: Any) -> Any | None:
         """None, after a pause, if the call failed. It may have run all the same."""
@@ -35,6 +44,6 @@ class Link:
             return None
         if self._up_since is None:
             self._log.info("redis_restored")
-        if self._up_since is None or time.monotonic() - began > 1:  # A stall is an outage too.
+        if self._up_since is None or time.monotonic() - began > self._stall:
             self._up_since = time.monotonic()
         return reply

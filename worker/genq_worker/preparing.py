@@ -1,7 +1,10 @@
 """Turns claims into the engine's jobs, off the event loop and so that a slow one holds up no other."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 from structlog.typing import FilteringBoundLogger
 
@@ -11,63 +14,73 @@ from genq_protocol.prompts import as_chat, images_in
 from genq_protocol.result import last_start
 from genq_protocol.store import records
 from genq_worker.assignment import Assignment
+from genq_worker.watchdog import Watchdog
 
-_COMPILING_THREADS = 4
+T = TypeVar("T")
+Prepared = Job | JobFailed
 
 
 class Preparer:
-    def __init__(self, engine: Engine, log: FilteringBoundLogger) -> None:
+    def __init__(self, engine: Engine, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
         self._engine = engine
+        self._watchdog = watchdog
         self._log = log
-        self._for_grammars = ThreadPoolExecutor(_COMPILING_THREADS, "genq-grammars")
-        self._for_images = ThreadPoolExecutor(1, "genq-images")
+        self._for_quick = ThreadPoolExecutor(1, "genq-prepare")
+        self._for_slow = ThreadPoolExecutor(4, "genq-prepare-slow")  # Grammars and huge prompts.
+        self._for_images = ThreadPoolExecutor(1, "genq-prepare-images")
 
-    async def prepare(self, claimed: list[Assignment]) -> list["Job | JobFailed | asyncio.Future[Job | JobFailed]"]:
-        """Returns once the quick ones are ready. Each of the rest has a future."""
-        outcomes = await asyncio.to_thread(lambda: [self._prepare_if_quick(assignment) for assignment in claimed])
-        loop = asyncio.get_running_loop()
-        return [
-            loop.run_in_executor(self._threads_for(outcome), self._prepare, assignment, outcome)
-            if isinstance(outcome, Request)
-            else outcome
-            for assignment, outcome in zip(claimed, outcomes, strict=True)
-        ]
+    async def prepare_quick(self, claimed: list[Assignment]) -> list[Prepared | None]:
+        """None for each job that needs `prepare_slow`."""
+        return await _on(self._for_quick, lambda: [self._guarded(self._if_quick, each) for each in claimed])
+
+    async def prepare_slow(self, assignment: Assignment) -> Prepared:
+        request = await _on(self._for_slow, partial(self._guarded, self._read, assignment))
+        if isinstance(request, JobFailed):
+            return request
+        threads = self._for_images if _has_images(request) else self._for_slow
+        return await _on(threads, partial(self._guarded, partial(self._prepare, request), assignment))
 
     def close(self) -> None:
-        for threads in (self._for_grammars, self._for_images):
+        for threads in (self._for_quick, self._for_slow, self._for_images):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _threads_for(self, request: Request) -> ThreadPoolExecutor | None:
-        """None for a request that is quick to prepare."""
-        if images_in(as_chat(request.messages) + as_chat(request.sampling.negative_prompt)):
-            return self._for_images
-        return self._for_grammars if request.sampling.constraint or request.must_call else None
-
-    def _prepare_if_quick(self, assignment: Assignment) -> Job | JobFailed | Request:
-        try:
-            request = self._read(assignment)
-        except Exception as error:
-            return self._failure(assignment, error)
-        assignment.set_timeout(request.timeout)
-        return request if self._threads_for(request) else self._prepare(assignment, request)
+    def _if_quick(self, assignment: Assignment) -> Job | None:
+        if not records.is_small(assignment.claim.data):
+            return None
+        request = self._read(assignment)
+        is_slow = request.sampling.constraint or request.must_call or _has_images(request)
+        return None if is_slow else self._prepare(request, assignment)
 
     def _read(self, assignment: Assignment) -> Request:
         request, started = records.read_request(assignment.claim.data), last_start(assignment.log)
         same_weights = assignment.claim.fingerprint.decode() == self._engine.checkpoint.fingerprint
         if assignment.has_output and not same_weights:
             raise JobFailed("model_changed", "No worker is left with the weights that began this text. Retry the job.")
+        assignment.set_timeout(request.timeout)
         sampling = started.sampling if started and same_weights else request.sampling
         return request.model_copy(update={"sampling": sampling, "priority": assignment.priority})
 
-    def _prepare(self, assignment: Assignment, request: Request) -> Job | JobFailed:
-        try:
-            return self._engine.prepare(assignment.id, request, assignment.progress, lambda: assignment.is_over)
-        except Exception as error:
-            return self._failure(assignment, error)
+    def _prepare(self, request: Request, assignment: Assignment) -> Job:
+        def abandoned() -> bool:
+            self._watchdog.note_progress()
+            return assignment.is_over
 
-    def _failure(self, assignment: Assignment, error: Exception) -> JobFailed:
-        """One job must not take the worker down. The message may quote its prompt, so it is not logged."""
-        if isinstance(error, JobFailed):
-            return error
-        self._log.error("job_broke", job_id=assignment.id, error=type(error).__name__)
-        return JobFailed("internal_error", f"The worker could not prepare the job: {error!r}")
+        return self._engine.prepare(assignment.id, request, assignment.progress, abandoned)
+
+    def _guarded(self, work: Callable[[Assignment], T], assignment: Assignment) -> T | JobFailed:
+        try:
+            with self._watchdog.watching(f"Preparing job {assignment.id}"):
+                return work(assignment)
+        except JobFailed as failure:
+            return failure
+        except Exception as error:  # One job must not take the worker down. The message may quote its prompt.
+            self._log.error("job_broke", job_id=assignment.id, error=type(error).__name__)
+            return JobFailed("internal_error", f"The worker could not prepare the job: {error!r}")
+
+
+async def _on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+
+def _has_images(request: Request) -> bool:
+    return bool(images_in(as_chat(request.messages) + as_chat(request.sampling.negative_prompt)))

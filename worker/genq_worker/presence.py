@@ -36,10 +36,10 @@ class Presence:
         while registered:
             await self._changed.wait(self._settings.renewal_interval)
             registered = not self._stopping
-            await self._link.attempt("heartbeat", **self.heartbeat())
+            now = await self._link.attempt("heartbeat", **self.heartbeat())
             # After an outage every lease has lapsed, and their owners need a moment to renew them.
-            if self._link.uptime > self._settings.lease:
-                await self._reap()
+            if now and self._link.uptime > self._settings.lease:
+                await self._reap(now)
 
     def heartbeat(self) -> dict[str, Any]:
         """The whole record each time, so that it returns if Redis loses it."""
@@ -57,7 +57,7 @@ class Presence:
         )
         fields = self._rq_fields | {
             "state": "busy" if info.running else "idle",
-            "successful_job_count": endings["stop"] + endings["length"],
+            "successful_job_count": endings["stop"] + endings["length"] + endings["tool_calls"],
             "failed_job_count": endings["failed"],
             "genq_info": info.model_dump_json(),
             "genq_slots": 0 if self._draining else info.max_jobs,
@@ -67,14 +67,21 @@ class Presence:
             "worker": settings.name,
             "queues": settings.queues,
             "fields": {name: str(value) for name, value in fields.items()},
+            "holding": [f"{held.id}:{held.execution}" for held in self._roster.assignments.values()],
+            "claims_made": self._roster.claims_made,
             "lifetime": 0 if self._stopping else settings.lease_ms,
         }
 
-    async def _reap(self) -> None:
+    async def _reap(self, before: int) -> None:
+        """`before` is a time at which Redis was well. It may stall between then and this call."""
         attempts = self._settings.attempts
-        failure = JobFailed("worker_lost", f"The job's worker died or fell silent, {attempts} times over.")
+        failure = JobFailed(
+            "worker_lost", f"{attempts} workers died or hung with this job, the last of them running it alone."
+        )
         reaped = await self._link.attempt(
             "reap",
+            before=before,
+            queues=self._settings.queues,
             lease=self._settings.lease_ms,
             attempts=attempts,
             error={"code": failure.code, "message": failure.message},

@@ -26,14 +26,17 @@ class Reporter:
         while roster.assignments or not self._stopping:
             next_timeout = roster.stop_overdue() or _POLL_INTERVAL
             await roster.has_news.wait(min(next_timeout, _POLL_INTERVAL, self._settings.renewal_interval))
+            steps = roster.stepper.steps
             roster.collect()
-            if roster.assignments:
-                await self._report()
+            if not roster.assignments or await self._report():
+                roster.stepper.note_reported(steps)
 
-    async def _report(self) -> None:
+    async def _report(self) -> bool:
+        """Returns whether Redis took it."""
         roster, began = self._roster, time.monotonic()
-        assignments = list(roster.assignments.values())
-        reports = [assignment.report() for assignment in assignments]
+        # Newest first: each job that is handed back goes in front of the one before.
+        assignments = list(reversed(roster.assignments.values()))
+        reports = [assignment.report(roster.trial.role_of(assignment)) for assignment in assignments]
         renewing = began >= self._next_renewal
         verdicts = await self._link.attempt(
             "report",
@@ -42,7 +45,7 @@ class Reporter:
             fingerprint=roster.engine.checkpoint.fingerprint,
         )
         if verdicts is None:
-            return
+            return False
         if renewing:
             self._next_renewal = began + self._settings.renewal_interval
         for assignment, report, verdict in zip(assignments, reports, verdicts, strict=True):
@@ -53,5 +56,8 @@ class Reporter:
                 continue
             if not report.ending:  # A report whose ending was refused wrote nothing.
                 assignment.confirm(report)
+                if roster.trial.is_passed_by(assignment, report):
+                    roster.end_trial()
             if verdict == b"cancel":
                 roster.stop(assignment, "cancelled")
+        return True

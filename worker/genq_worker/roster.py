@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections import Counter
-from functools import partial
 
 from structlog.typing import FilteringBoundLogger
 
@@ -13,6 +12,8 @@ from genq_protocol.store.bell import Bell
 from genq_worker.assignment import Assignment
 from genq_worker.preparing import Preparer
 from genq_worker.stepper import Stepper
+from genq_worker.trial import Trial
+from genq_worker.watchdog import Watchdog
 
 _MOST_PREPARING = 8  # Past this, the rest are left on the queue for other workers.
 
@@ -20,14 +21,17 @@ _MOST_PREPARING = 8  # Past this, the rest are left on the queue for other worke
 class Roster:
     """Used from the event loop only."""
 
-    def __init__(self, engine: Engine, log: FilteringBoundLogger) -> None:
+    def __init__(self, engine: Engine, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
         self.engine = engine
         self.assignments: dict[str, Assignment] = {}
         self.endings: Counter[str] = Counter()
         self.has_news = Bell()
         self.has_room = Bell()
-        self.stepper = Stepper(engine, self.has_news.ring)
-        self._preparer = Preparer(engine, log)
+        self.stepper = Stepper(engine, self.has_news.ring, watchdog)
+        self.trial = Trial(engine)
+        self.claims_made = 0  # Every job that those calls gave this worker has been admitted.
+        self._preparer = Preparer(engine, watchdog, log)
+        self._slow_starts: set[asyncio.Task[None]] = set()
         self._log = log
 
     async def admit(self, claimed: list[Assignment]) -> None:
@@ -35,17 +39,26 @@ class Roster:
             if earlier := self.assignments.get(assignment.id):  # It was taken from us, and we have it again.
                 self.dismiss(earlier, "lost")
             self.assignments[assignment.id] = assignment
-        for assignment, outcome in zip(claimed, await self._preparer.prepare(claimed), strict=True):
-            if isinstance(outcome, asyncio.Future):
-                outcome.add_done_callback(partial(self._start_when_ready, assignment))
-            else:
+            if assignment.claim.is_suspect:
+                self._log.warning("job_on_trial", job_id=assignment.id, crashes=assignment.claim.crashes)
+                self.trial.begin(assignment)
+        for assignment, outcome in zip(claimed, await self._preparer.prepare_quick(claimed), strict=True):
+            if outcome:
                 self._start(assignment, outcome)
+            else:
+                self._slow_starts.add(task := asyncio.create_task(self._start_when_ready(assignment)))
+                task.add_done_callback(self._slow_starts.discard)
+                task.add_done_callback(lambda _: self.has_room.ring())
+
+    @property
+    def preparing(self) -> int:
+        return len(self._slow_starts)
 
     def room(self, priority: Priority) -> Room:
         """The engine's room, less what the jobs still being prepared will take."""
         room = self.engine.room(priority)
-        preparing = sum(not (assignment.job or assignment.is_over) for assignment in self.assignments.values())
-        return room._replace(jobs=room.jobs - preparing if preparing < _MOST_PREPARING else 0)
+        is_occupied = self.trial.suspect or self.preparing >= _MOST_PREPARING
+        return room._replace(jobs=0 if is_occupied else room.jobs - self.preparing)
 
     def collect(self) -> None:
         """Pass the engine's updates to their assignments."""
@@ -85,21 +98,28 @@ class Roster:
         assignment.dismissed = True
         self.engine.cancel(assignment.id)
         self.collect()  # Discards its last updates before the id can be claimed again.
+        if assignment is self.trial.suspect:
+            self.end_trial()
         self.endings[outcome] += 1
         self.has_room.ring()
         error = {"error": assignment.ending.code} if isinstance(assignment.ending, JobFailed) else {}
         self._log.info("job_left", job_id=assignment.id, outcome=outcome, **error, **dict(assignment.usage))
 
+    def end_trial(self) -> None:
+        self.trial.end()
+        self.stepper.wake()
+        self.has_room.ring()
+
     def close(self) -> None:
         """Stop preparing jobs."""
         for assignment in self.assignments.values():
             assignment.dismissed = True
+        for task in self._slow_starts:
+            task.cancel()
         self._preparer.close()
 
-    def _start_when_ready(self, assignment: Assignment, prepared: "asyncio.Future[Job | JobFailed]") -> None:
-        if not prepared.cancelled():
-            self._start(assignment, prepared.result())
-            self.has_room.ring()
+    async def _start_when_ready(self, assignment: Assignment) -> None:
+        self._start(assignment, await self._preparer.prepare_slow(assignment))
 
     def _start(self, assignment: Assignment, job: Job | JobFailed) -> None:
         if assignment.is_over:

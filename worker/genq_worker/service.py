@@ -1,4 +1,4 @@
-"""The worker: four loops around one engine, and the order in which they stop."""
+"""The worker: five loops around one engine, and the order in which they stop."""
 
 import asyncio
 import json
@@ -11,9 +11,11 @@ from genq_protocol.store import Endpoint, Store
 from genq_worker.claimer import Claimer
 from genq_worker.link import Link
 from genq_worker.presence import Presence
+from genq_worker.redis_check import check_redis
 from genq_worker.reporter import Reporter
 from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
+from genq_worker.watchdog import Watchdog
 
 
 class Worker:
@@ -22,8 +24,9 @@ class Worker:
         self._settings = settings
         self._log = log.bind(worker=settings.name)
         self._store = Store(endpoint)
-        self._roster = Roster(engine, self._log)
-        link = Link(self._store, self._log)
+        self._watchdog = Watchdog(settings.step_timeout)
+        self._roster = Roster(engine, self._watchdog, self._log)
+        link = Link(self._store, self._log, stall=settings.renewal_interval)
         self._claimer = Claimer(settings, self._roster, link)
         self._reporter = Reporter(settings, self._roster, link)
         self._presence = Presence(settings, self._roster, link, self._log)
@@ -39,6 +42,8 @@ class Worker:
         channels, name, subscriptions = self._store.channels, self._settings.name, self._store.subscriptions
         queues = [channels["queued"] + queue for queue in self._settings.queues]
         try:
+            if not await check_redis(self._store):
+                self._log.info("redis_unchecked", reason="It does not answer INFO. Make sure that it evicts no keys.")
             await self._store.run("heartbeat", **self._presence.heartbeat())
             with (
                 subscriptions.listen(queues, lambda *_: self._roster.has_room.ring()),
@@ -53,7 +58,8 @@ class Worker:
 
     async def _serve(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._roster.stepper.run(), name="step")
+            stepping = tasks.create_task(self._roster.stepper.run(), name="step")
+            tasks.create_task(self._watchdog.run(), name="watch")
             tasks.create_task(self._presence.run(), name="heartbeat")
             claiming = tasks.create_task(self._claimer.run(), name="claim")
             reporting = tasks.create_task(self._reporter.run(), name="report")
@@ -75,6 +81,8 @@ class Worker:
             impatient.cancel()
             reporting.cancel()
             self._presence.stop()
+            await stepping
+            self._watchdog.stop()
 
     def _obey(self, _channel: str, message: bytes | None) -> None:
         """Commands from RQ's own tools."""

@@ -19,7 +19,9 @@ class WorkerSettings:
     name: str = field(default_factory=_new_name)
     lease: float = 4.0  # Seconds of silence after which its jobs go to another worker.
     grace: float = 25.0  # Seconds that running jobs get to finish once it is told to stop.
-    attempts: int = 3
+    step_timeout: float = 300.0  # Seconds after which one step counts as stuck, and no longer as slow.
+    suspect_at: int = 2  # A job that has been on so many workers that died is run alone.
+    attempts: int = 4  # At so many, it fails.
 
     @property
     def queues(self) -> list[str]:

@@ -9,6 +9,8 @@ from genq_engine.scheduling.block_pool import BlockPool, Prefixes, PrefixKey
 from genq_engine.scheduling.sequence import Sequence
 from genq_protocol.request import LOW_PRIORITY_TURN
 
+FOREMOST = -1  # A rank above every priority, which no other job can be promoted to.
+
 
 @dataclass(eq=False, kw_only=True)
 class Schedulable:
@@ -87,6 +89,10 @@ class Scheduler(Generic[JobT]):
     def remove(self, job: JobT) -> None:
         self.jobs.remove(job)
         self.release(job)
+
+    def rerank(self, job: JobT, rank: int) -> None:
+        job.rank = rank
+        self.jobs.sort(key=_urgency)
 
     def release(self, job: JobT) -> None:
         for sequence in job.sequences:
@@ -193,12 +199,13 @@ class Scheduler(Generic[JobT]):
 
     def _promote_overtaken(self, admitted: JobT) -> None:
         """Every so often, the oldest job held up by more urgent ones joins their rank, so none starves."""
+        if admitted.rank == FOREMOST:
+            return
         overtaken = [job for job in self.jobs if job.rank > admitted.rank and not job.decoding]
         self._overtakes += bool(overtaken)
         if self._overtakes == LOW_PRIORITY_TURN:
             self._overtakes = 0
-            min(overtaken, key=lambda job: job.arrival).rank = admitted.rank
-            self.jobs.sort(key=_urgency)
+            self.rerank(min(overtaken, key=lambda job: job.arrival), admitted.rank)
 
 
 def _blocks_of(jobs: list[JobT]) -> set[int]:

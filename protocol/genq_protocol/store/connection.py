@@ -8,13 +8,13 @@ from importlib.resources import files
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from redis import RedisError, ResponseError
+from redis import AuthenticationError, OutOfMemoryError, RedisError, ResponseError
 from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
 from redis.asyncio.connection import parse_url
 from redis.commands.core import AsyncScript
 from rq.utils import now, utcformat
 
-from genq_protocol.errors import RedisUnavailable
+from genq_protocol.errors import RedisRefused, RedisUnavailable
 from genq_protocol.request import DEFAULT_RESULT_TTL
 from genq_protocol.store import layout
 from genq_protocol.store.subscriptions import Subscriptions
@@ -86,10 +86,8 @@ class Store:
         command.add_done_callback(self._settled)
         try:
             reply = await asyncio.shield(command)
-        except ResponseError as error:
-            raise RedisUnavailable(f"Redis at {self.label} refused the call: {error}") from error
         except (RedisError, OSError) as error:
-            raise RedisUnavailable(f"Redis at {self.label} is unavailable: {error}") from error
+            raise self._explained(error) from None
         self.ever_reached = True
         return reply
 
@@ -98,6 +96,15 @@ class Store:
         await self.subscriptions.close()
         await asyncio.gather(*self._in_flight, return_exceptions=True)
         await self._redis.aclose()
+
+    def _explained(self, error: Exception) -> RedisUnavailable:
+        # A server that does not know a command quotes its arguments, and those of AUTH are the password.
+        reason = str(error).partition(", with args beginning with")[0]
+        if isinstance(error, OutOfMemoryError) or "OOM command not allowed" in reason:
+            return RedisRefused(f"Redis at {self.label} is out of memory. Raise its maxmemory, or delete some jobs.")
+        if isinstance(error, ResponseError | AuthenticationError):
+            return RedisRefused(f"Redis at {self.label} refused the call: {reason}")
+        return RedisUnavailable(f"Redis at {self.label} is unavailable: {reason}")
 
     def _settled(self, command: asyncio.Task[Any]) -> None:
         self._in_flight.discard(command)

@@ -25,6 +25,7 @@ KEYS: dict[str, str] = {
     "group": "genq:group:",
     "leases": "genq:leases",
     "deadlines": "genq:deadlines",
+    "nothing": "genq:nothing",  # Never exists.
     "job": Job.redis_job_namespace_prefix,
     "results": Result.get_key(""),
     "execution": f"{RQ_KEY_PREFIX}:execution:",

@@ -17,6 +17,7 @@ from rq.serializers import JSONSerializer
 from rq.utils import now
 
 from genq_protocol.errors import JobFailed, describe
+from genq_protocol.limits import MAX_REQUEST_BYTES
 from genq_protocol.prompts import AnyPrompt, Message, as_chat
 from genq_protocol.request import Request
 from genq_protocol.result import Result
@@ -28,10 +29,15 @@ FUNCTION = "genq.generate"  # Only a label: nothing is ever imported by name.
 _UNUSED = Redis()
 _BYTES_PER_TOKEN = 3  # Low, so that a worker rarely takes a prompt that it has no room for.
 _TOKENS_PER_IMAGE = 1000
+_SMALL_BYTES = 2**18
+_ENVELOPE_BYTES = 100  # What RQ writes around the request.
 
 
 def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
     written = request.model_dump(mode="json", exclude_defaults=True, exclude={"job_id"}) | {"model": model}
+    canonical = json.dumps(written, sort_keys=True).encode()
+    if len(canonical) > MAX_REQUEST_BYTES:
+        raise ValueError(f"The request is {len(canonical)} bytes as JSON, and may be at most {MAX_REQUEST_BYTES}.")
     job = Job.create(
         FUNCTION,
         kwargs=written,
@@ -46,7 +52,7 @@ def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
     )
     ours = {
         "genq_format": FORMAT,
-        "genq_digest": hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:32],
+        "genq_digest": hashlib.sha256(canonical).hexdigest()[:32],
         "genq_size": _estimate_tokens(request),
         "genq_ttl": _milliseconds(request.result_ttl),
         "genq_patience": request.queue_timeout and _milliseconds(request.queue_timeout),
@@ -55,14 +61,27 @@ def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
     return {name: value for name, value in (job.to_dict() | ours).items() if value not in (None, "")}
 
 
+def is_small(data: bytes) -> bool:
+    """Whether a job's `data` is quick to read."""
+    try:
+        return len(zlib.decompressobj().decompress(data, _SMALL_BYTES)) < _SMALL_BYTES
+    except zlib.error:
+        return True
+
+
 def read_request(data: bytes) -> Request:
     """The request in a job's `data` field. Anything else there raises `JobFailed`."""
     try:
-        function, _instance, _args, written = json.loads(zlib.decompress(data))
+        unpacked = zlib.decompressobj().decompress(data, MAX_REQUEST_BYTES + _ENVELOPE_BYTES)
+        if len(unpacked) == MAX_REQUEST_BYTES + _ENVELOPE_BYTES:
+            raise JobFailed("invalid_request", f"The request is more than {MAX_REQUEST_BYTES} bytes as JSON.")
+        function, _instance, args, written = json.loads(unpacked)
     except (zlib.error, ValueError, TypeError, RecursionError) as error:
         raise JobFailed("invalid_request", "The job was not written with RQ's JSON serializer.") from error
     if function != FUNCTION:
         raise JobFailed("invalid_request", f"The job calls another function than {FUNCTION}.")
+    if args:
+        raise JobFailed("invalid_request", "The job has positional arguments. Give the request's fields as kwargs.")
     try:
         return Request.model_validate(written)
     except ValidationError as error:

@@ -1,10 +1,12 @@
 -- Cancel jobs, and with `call.delete` remove them too.
--- For each: 1 if this call stopped it, 0 if something else had, -1 if it is unknown.
+-- Returns {{for each: 1 if this call stopped it, 0 if something else had, -1 if it is unknown}, queues to sweep}.
+
+allow_when_full()  -- This is how room is made.
 
 local function cancel(job)
     if job.ended then return 0 end
     if has_live_owner(job) then
-        redis.call('PUBLISH', CHANNEL.cancels .. job.worker, job.id)
+        announce(CHANNEL.cancels .. job.worker, job.id)
         -- The owner writes the ending, because only it has the text that is being held back.
         if not call.delete then return redis.call('SETNX', KEY.cancel .. job.id, 1) end
     end
@@ -27,4 +29,6 @@ for index, id in ipairs(call.ids) do
     outcomes[index] = job and cancel(job) or -1
     if job and call.delete then delete(job) end
 end
-return outcomes
+local queues = {}
+for queue in pairs(unswept) do queues[#queues + 1] = queue end
+return {outcomes, queues}

@@ -4,6 +4,7 @@
 local LOOK_AHEAD = 2000  -- Entries that one call will pass over or clear away.
 local COURTESY = 100  -- How long a new job is left for a less busy worker.
 
+refuse_if_full()
 if redis.call('EXISTS', KEY.suspended) == 1 then return {0, {}} end
 
 local running = redis.call('SCARD', KEY.worker .. call.worker .. ':executions')
@@ -22,13 +23,14 @@ local function survey(queue)
     return math.ceil(jobs * call.slots / math.max(slots, call.slots)) - running, fingerprints
 end
 
-local function take(job)
+local function take(job, is_suspect)
+    release(job)  -- If RQ's own enqueue was given the id of a running job.
     local execution = job.id .. ':' .. call.execution
     redis.call('LREM', KEY.queue .. job.queue, 1, job.id)
     redis.call('ZREM', KEY.deadlines, job.id)
     redis.call('PERSIST', job.key)
     set_status(job, 'started', 'started_at')
-    set(job, {execution = call.execution, claimed = now, submitted = job.submitted or now})
+    set(job, {execution = call.execution, claimed = now, role = is_suspect and 'trial', submitted = job.submitted or now})
     redis.call('HSET', job.key, 'worker_name', call.worker)
     redis.call('ZADD', KEY.leases, now + call.lease, job.id)
     -- RQ fails a started job whose score has passed. Ours are put back when their lease does instead.
@@ -39,8 +41,14 @@ local function take(job)
         'worker_name', call.worker, 'created_at', now / 1000, 'last_heartbeat', now / 1000)
     return {
         job.id, job.queue, redis.call('HGET', job.key, 'data') or '', number(job.base), number(job.crashes),
-        now - job.submitted, number(job.ran), job.fingerprint or '', redis.call('LRANGE', KEY.log .. job.id, 0, -1),
+        now - job.submitted, number(job.ran), job.fingerprint or '', is_suspect and 1 or 0,
+        redis.call('LRANGE', KEY.log .. job.id, 0, -1),
     }
+end
+
+-- After an outage, workers with the weights that began a job may not have registered again yet.
+local function belongs_elsewhere(job, fingerprints)
+    return job.fingerprint and job.fingerprint ~= call.fingerprint and (call.recovering or fingerprints[job.fingerprint])
 end
 
 local claims = {}
@@ -57,12 +65,16 @@ local function fill(offer)
         local job = settle(id)
         if not job or job.status ~= 'queued' or job.queue ~= offer.queue then
             redis.call('LREM', key, 1, id)
-        elseif number(job.format) > FORMAT or (job.fingerprint ~= call.fingerprint and fingerprints[job.fingerprint]) then
+        elseif number(job.format) > FORMAT or belongs_elsewhere(job, fingerprints) then
             passed_over = passed_over + 1
         else
             local size = number(job.size)
             -- A prompt that looks too long for us is taken at once, so that it fails and holds up nobody.
             if size > offer.cache_tokens and size < call.longest and running + #claims > 0 then return 'full' end
+            if number(job.suspicion) >= call.suspect_at then  -- It comes by itself, to be run alone.
+                if #claims == 0 and call.can_try then claims[1] = take(job, true) end
+                return 'full'
+            end
             if #claims >= share and now - number(job.queued) < COURTESY then return 'courtesy' end
             claims[#claims + 1] = take(job)
             offer.cache_tokens = offer.cache_tokens - size

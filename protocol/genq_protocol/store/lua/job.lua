@@ -6,21 +6,36 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 -- Our fields live in RQ's job hash, with "genq_" before these names.
-local FIELDS = {
-    'format', 'digest', 'group', 'fingerprint',
+local WORDS = {
+    'digest', 'group', 'fingerprint',
+    'execution',  -- names the current claim: only its holder may write to the log
+    'role',       -- 'trial' while it runs alone as a suspect, and 'paused' while another job does
+}
+local NUMBERS = {
+    'format',
     'size',       -- estimated prompt tokens
     'ttl',        -- how long the records last once the job has ended
     'patience',   -- the queue timeout
     'submitted', 'queued', 'claimed', 'ended',
-    'execution',  -- names the current claim: only its holder may write to the log
     'base',       -- the seq before the log's first event
-    'crashes',
+    'crashes',    -- workers that died or fell silent with it
+    'suspicion',  -- those that it may have caused, since it last came through a trial
     'ran',        -- running time under earlier claims
 }
-local STORED = {'status', 'origin', 'worker_name'}
-for _, name in ipairs(FIELDS) do STORED[#STORED + 1] = 'genq_' .. name end
+local STORED = {'status', 'origin', 'worker_name', 'result_ttl'}
+local RQ_FIELDS = #STORED
+for _, name in ipairs(WORDS) do STORED[#STORED + 1] = 'genq_' .. name end
+for _, name in ipairs(NUMBERS) do STORED[#STORED + 1] = 'genq_' .. name end
 
-local function number(value) return tonumber(value or 0) end
+local function number(value) return tonumber(value or 0) or 0 end
+
+-- A full Redis refuses a script's first write if that kind of write can take memory, and lets all later ones through.
+-- Each of these is such a first write, and changes nothing.
+local function refuse_if_full() redis.call('SET', KEY.nothing, '', 'XX') end
+local function allow_when_full() redis.call('DEL', KEY.nothing) end
+
+-- Everyone who listens also polls, so a user who may not publish is only slower.
+local function announce(channel, message) redis.pcall('PUBLISH', channel, message) end
 
 -- nil for an unknown id, a key that is no hash, and an RQ job on a queue that is not ours.
 local function load(id)
@@ -28,7 +43,9 @@ local function load(id)
     local values = redis.pcall('HMGET', KEY.job .. id, unpack(STORED))
     if not values[2] or values[2]:sub(1, #QUEUE_PREFIX) ~= QUEUE_PREFIX then return nil end
     local job = {id = id, key = KEY.job .. id, status = values[1], queue = values[2], worker = values[3]}
-    for index, name in ipairs(FIELDS) do job[name] = values[index + 3] end
+    for index, name in ipairs(WORDS) do job[name] = values[RQ_FIELDS + index] end
+    for index, name in ipairs(NUMBERS) do job[name] = tonumber(values[RQ_FIELDS + #WORDS + index] or '') or false end
+    job.ttl = job.ttl or number(values[4]) > 0 and values[4] * 1000 or DEFAULT_TTL
     return job
 end
 
@@ -53,7 +70,7 @@ local function last_seq(job) return number(job.base) + redis.call('LLEN', KEY.lo
 
 local function append(job, event)
     redis.call('RPUSH', KEY.log .. job.id, event)
-    redis.call('PUBLISH', CHANNEL.events .. job.id, event)
+    announce(CHANNEL.events .. job.id, event)
 end
 
 local function cancel_requested(job) return redis.call('EXISTS', KEY.cancel .. job.id) == 1 end
@@ -64,7 +81,9 @@ end
 
 -- Sets of jobs are scored by when each member expires, and last as long as their last member.
 local function tidy(key)
-    redis.call('ZREMRANGEBYSCORE', key, '-inf', now / 1000)
+    if key:sub(1, #KEY.canceled) ~= KEY.canceled then  -- reap.lua has more to do with those.
+        redis.call('ZREMRANGEBYSCORE', key, '-inf', now / 1000)
+    end
     local last = redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
     if last == 'inf' then
         redis.call('PERSIST', key)
@@ -89,7 +108,24 @@ local function enqueue(job, push)
     set(job, {queued = now})
     redis.call('SADD', KEY.queues, KEY.queue .. job.queue)
     if redis.call(push, KEY.queue .. job.queue, job.id) == 1 then
-        redis.call('PUBLISH', CHANNEL.queued .. job.queue, '')
+        announce(CHANNEL.queued .. job.queue, '')
+    end
+end
+
+-- Taking an id out of a queue scans the queue. Once a script has scanned its fill, ids are left where they are, for
+-- sweep.lua or the next claim to drop.
+local MOST_SCANNED = 100000
+local scanned, unswept = 0, {}
+
+local function dequeue(job)
+    local key = KEY.queue .. job.queue
+    if redis.call('LINDEX', key, 0) == job.id then
+        redis.call('LPOP', key)
+    elseif scanned < MOST_SCANNED then
+        scanned = scanned + redis.call('LLEN', key)
+        redis.call('LREM', key, 1, job.id)
+    else
+        unswept[job.queue] = true
     end
 end
 
@@ -97,7 +133,7 @@ end
 local function open(job)
     set(job, {base = last_seq(job), submitted = now})
     if job.ended then
-        set(job, {ended = false, fingerprint = false, crashes = false, ran = false})
+        set(job, {ended = false, fingerprint = false, crashes = false, suspicion = false, ran = false})
         redis.call('HDEL', job.key, 'started_at', 'ended_at', 'worker_name')
         redis.call('PERSIST', job.key)
         leave_registries(job)
@@ -112,14 +148,14 @@ local function release(job)
     local execution = job.id .. ':' .. job.execution
     redis.call('ZREM', KEY.leases, job.id)
     redis.call('ZREM', KEY.started .. job.queue, execution)
-    redis.call('SREM', KEY.worker .. job.worker .. ':executions', execution)
+    redis.call('SREM', KEY.worker .. (job.worker or '') .. ':executions', execution)
     redis.call('DEL', KEY.execution .. execution, KEY.executions .. job.id)
-    set(job, {execution = false, claimed = false})
+    set(job, {execution = false, claimed = false, role = false})
 end
 
 -- Follows the end event. `status` is RQ's name, which is also that of its registry.
 local function close(job, status, outcome)
-    local ttl = tonumber(job.ttl or DEFAULT_TTL)
+    local ttl = job.ttl
     release(job)
     set_status(job, status, 'ended_at')
     set(job, {ended = now})
@@ -131,7 +167,7 @@ local function close(job, status, outcome)
     for _, prefix in ipairs({KEY.job, KEY.log, KEY.results}) do
         redis.call('PEXPIREAT', prefix .. job.id, now + ttl)
     end
-    redis.call('PUBLISH', CHANNEL.ended .. job.id, '')
+    announce(CHANNEL.ended .. job.id, '')
 end
 
 -- End a job without its worker's help. `ending` holds the end event's finish_reason or error.
@@ -148,7 +184,7 @@ local function end_here(job, ending, outcome)
         type = 'end', seq = last_seq(job) + 1, elapsed = (now - (job.submitted or now)) / 1000,
         usage = usage, finish_reason = ending.finish_reason, error = ending.error,
     }))
-    if job.status == 'queued' then redis.call('LREM', KEY.queue .. job.queue, 1, job.id) end
+    if job.status == 'queued' then dequeue(job) end
     close(job, ending.error and 'failed' or 'canceled', outcome)
 end
 
@@ -174,6 +210,7 @@ end
 
 local function settle_overdue()
     for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEY.deadlines, '-inf', now, 'LIMIT', 0, 200)) do
+        if scanned >= MOST_SCANNED then break end
         settle(id)
         redis.call('ZREM', KEY.deadlines, id)
     end
@@ -181,7 +218,7 @@ end
 
 -- Put a claimed job back at the front of its queue. It ran until `stopped`.
 local function put_back(job, stopped)
-    set(job, {ran = number(job.ran) + math.max(0, stopped - job.claimed)})
+    set(job, {ran = number(job.ran) + math.max(0, stopped - (job.claimed or stopped))})
     release(job)
     enqueue(job, 'LPUSH')
 end

@@ -1,7 +1,20 @@
--- Put back the jobs whose lease has run out, and end those that have queued too long. Returns the former.
+-- Put back the jobs whose lease ran out before `call.before`, and see to those that ended with no worker to notice.
+-- Returns the former.
 
-settle_overdue()
-local lapsed = redis.call('ZREVRANGEBYSCORE', KEY.leases, now, '-inf', 'WITHSCORES', 'LIMIT', 0, 500)
+refuse_if_full()
+
+local function crashed(job, stopped)
+    set(job, {crashes = number(job.crashes) + 1})
+    -- A job that was paused for another's trial cannot have been the cause.
+    if job.role ~= 'paused' then set(job, {suspicion = number(job.suspicion) + 1}) end
+    if number(job.suspicion) < call.attempts then
+        put_back(job, stopped)
+    else
+        end_here(job, {error = call.error}, call.outcome)
+    end
+end
+
+local lapsed = redis.call('ZREVRANGEBYSCORE', KEY.leases, call.before, '-inf', 'WITHSCORES', 'LIMIT', 0, 500)
 local reaped = {}
 for index = 1, #lapsed, 2 do
     local id = lapsed[index]
@@ -11,12 +24,17 @@ for index = 1, #lapsed, 2 do
         redis.call('DEL', KEY.log .. id, KEY.cancel .. id)
     elseif job.status == 'started' then
         reaped[#reaped + 1] = id
-        set(job, {crashes = number(job.crashes) + 1})
-        if job.crashes < call.attempts then
-            put_back(job, lapsed[index + 1] - call.lease)
-        else
-            end_here(job, {error = call.error}, call.outcome)
-        end
+        crashed(job, lapsed[index + 1] - call.lease)
     end
 end
+
+-- RQ's own cancel enters a job here under the time that it did so, and gives it no lifetime.
+for _, queue in ipairs(call.queues) do
+    local registry = KEY.canceled .. queue
+    for _, id in ipairs(redis.call('ZRANGEBYSCORE', registry, '-inf', now / 1000, 'LIMIT', 0, 500)) do
+        redis.call('ZREM', registry, id)
+        settle(id)
+    end
+end
+settle_overdue()
 return reaped

@@ -1,8 +1,10 @@
 -- One round trip for all of a worker's jobs: check ownership, log and publish events, read the cancel key.
--- A report is {id, execution, the seq of its first event, its events, how it ends or '', RQ's outcome}.
+-- A report is {id, execution, its role, the seq of its first event, its events, how it ends or '', RQ's outcome}.
 -- Repeating a call is harmless. Returns 'ok', 'cancel', 'done' or 'lost' for each report.
 
-local function deliver(id, execution, first_seq, events, ending, outcome)
+refuse_if_full()
+
+local function deliver(id, execution, role, first_seq, events, ending, outcome)
     local job = load(id)
     if not job or job.execution ~= execution then return 'lost' end
     if job.status ~= 'started' then  -- One of RQ's tools has ended it.
@@ -21,6 +23,11 @@ local function deliver(id, execution, first_seq, events, ending, outcome)
         end
         for index = logged + 2 - first_seq, #events do append(job, events[index]) end
         if job.fingerprint ~= call.fingerprint then set(job, {fingerprint = call.fingerprint}) end
+    end
+
+    if (job.role or '') ~= role then
+        if job.role == 'trial' then set(job, {suspicion = false}) end
+        set(job, {role = role ~= '' and role})
     end
 
     if ending == 'handed back' then

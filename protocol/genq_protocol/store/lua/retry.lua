@@ -1,5 +1,6 @@
 -- Queue a failed or cancelled job afresh. Returns the status that it had, or '' for an unknown job.
 
+refuse_if_full()
 local job = settle(call.id)
 if not job then return '' end
 local status = job.status

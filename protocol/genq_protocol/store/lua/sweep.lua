@@ -1,0 +1,17 @@
+-- Clear a queue of the jobs that ended in it, a slice at a time from the back, so that the pass never holds Redis
+-- for long. `call.kept` entries have been seen already. Returns {that count for the next call}, or {} at the front.
+
+local SLICE, GONE = 1000, ''
+
+allow_when_full()
+local key = KEY.queue .. call.queue
+local ids = redis.call('LRANGE', key, -(call.kept + SLICE), -(call.kept + 1))
+local gone = 0
+for index, id in ipairs(ids) do
+    if redis.pcall('HGET', KEY.job .. id, 'status') ~= 'queued' then
+        redis.call('LSET', key, index - #ids - call.kept - 1, GONE)
+        gone = gone + 1
+    end
+end
+if gone > 0 then redis.call('LREM', key, -gone, GONE) end
+return #ids == SLICE and {call.kept + #ids - gone} or {}

@@ -1,0 +1,184 @@
+"""A real Redis that restarts, stalls, loses replies or writes, fills up, or is set up in other ways."""
+
+import socket
+import time
+from contextlib import ExitStack
+
+import pytest
+import trustme
+
+from genq import Client, JobFailed, JobNotFound, RedisUnavailable, Request, Sampling
+from genq_protocol.store import Endpoint
+from genq_worker import stepper
+from tests.support.engines import PATIENCE, generate, load
+from tests.support.fleet import MODEL, Fleet, eventually, wait_for_text
+from tests.support.servers import LossyProxy
+
+LONG = Sampling(max_tokens=600, ignore_eos=True, seed=1)
+DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
+
+
+@pytest.fixture
+def connect(tiny, start_server):
+    """A client and a fleet for a URL. They close before the servers do."""
+    with ExitStack() as stack:
+        yield lambda url: (
+            stack.enter_context(Client(url, model=MODEL)),
+            stack.enter_context(Fleet(Endpoint.from_url(url), tiny)),
+        )
+
+
+@pytest.mark.parametrize("fault", ["down", "frozen", "full"])
+def test_an_outage_longer_than_the_lease_pauses_the_worker_and_costs_nothing(start_server, connect, tiny, fault):
+    server = start_server(*DURABLE)
+    client, fleet = connect(server.url)
+    worker, job = fleet.start(gated=True, lease=1), client.submit("Hi", sampling=LONG)
+    worker.gate.allow(9)
+    text = next(pieces := job.text(idle_timeout=PATIENCE))
+    fleet.start(lease=1)  # It would take the job, given the chance.
+    with getattr(server, fault)():
+        worker.gate.open()
+        eventually(lambda: worker.gate.steps_begun >= stepper.MOST_UNREPORTED_STEPS)
+        time.sleep(1.5)
+        assert worker.gate.steps_begun <= stepper.MOST_UNREPORTED_STEPS + 10
+    assert text + "".join(pieces) == generate(load(tiny), "Hi", LONG).text
+    assert [event.worker for event in job.stream() if event.type == "started"] == [worker.name]
+
+
+def test_a_full_redis_refuses_new_jobs_whole_and_still_lets_room_be_made(start_server, connect):
+    server = start_server()
+    client, _ = connect(server.url)
+    server.redis.config_set("maxmemory", server.redis.info("memory")["used_memory"] + 2**20)
+    with pytest.raises(RedisUnavailable, match=r"out of memory.*of the 5000 jobs were queued") as refusal:
+        client.submit_many([Request(prompt="a", group="all")] * 5000)
+    with server.full():
+        with pytest.raises(RedisUnavailable, match="maxmemory"):
+            client.submit("a")
+        assert [job.id for job in client.jobs("all")] == refusal.value.job_ids
+        assert client.cancel(refusal.value.job_ids[0])
+        assert client.delete_group("all") == len(refusal.value.job_ids)
+    assert server.redis.keys() == [b"rq:queues"]
+
+
+def test_a_submit_waits_out_a_restart_and_one_whose_reply_is_lost_makes_one_job(start_server, connect):
+    server = start_server(*DURABLE)
+    with LossyProxy(server) as proxy, Client(proxy.url, model=MODEL) as client:
+        proxy.lose(b"check_only")
+        assert (client.submit("a").status(), proxy.lost, client.queues()[0].queued) == ("queued", 1, 1)
+    client, _ = connect(server.url)
+    client.workers()
+    with server.down():
+        submitting = client._backend().loop.start(client._backend().client.submit("b"))
+        time.sleep(0.3)
+    assert (client.job(submitting.result().id).status(), client.queues()[0].queued) == ("queued", 2)
+
+
+@pytest.mark.parametrize(
+    ("call_has", "reply_has"), [(b"offers", b"the-job"), (b"started", b"ok"), (b"content", b""), (b"finish_reason", b"done")]
+)
+def test_a_workers_lost_reply_repeats_nothing_and_spends_no_attempt(start_server, connect, tiny, call_has, reply_has):
+    server = start_server()
+    client, _ = connect(server.url)
+    with LossyProxy(server) as proxy, Fleet(Endpoint.from_url(proxy.url), tiny) as fleet:
+        proxy.lose(call_has, reply_has)
+        fleet.start(writes="abc")
+        job = client.submit("a", job_id="the-job")
+        events = list(job.stream(idle_timeout=PATIENCE))
+    assert (proxy.lost, job.result().text, job.result().attempts) == (1, "abc", 1)
+    assert [event.seq for event in events] == list(range(1, len(events) + 1))
+    assert server.redis.xlen("rq:results:the-job") == 1
+
+
+@pytest.mark.parametrize("ended", [False, True])
+def test_lost_writes_are_an_error_for_whoever_read_them_and_the_job_still_ends_whole(start_server, connect, ended):
+    server = start_server()
+    client, fleet = connect(server.url)
+    worker, job = fleet.start(writes="abcdef", gated=True, lease=1), client.submit("a")
+    worker.gate.allow(2)
+    wait_for_text(job, "ab")
+    roll_back = server.mark()
+    worker.gate.allow(5 if ended else 2)
+    reader = job.stream(idle_timeout=PATIENCE)
+    seen = next(event for event in reader if event.type == "content" and set(event.text) & set("def"))
+    if ended:
+        job.result(PATIENCE)
+    roll_back()
+    with pytest.raises(JobFailed, match="no longer holds"):
+        next(job.stream(after=seen.seq + ended))
+    worker.gate.open()
+    assert (job.result(PATIENCE).text, job.result().attempts) == ("abcdef", 1)
+    if not ended:
+        with pytest.raises(JobFailed) as failure:
+            list(reader)
+        assert failure.value.code == "log_lost"
+
+
+def test_a_job_that_redis_lost_is_an_error_for_its_readers_and_is_dropped_by_its_worker(start_server, connect):
+    server = start_server()
+    client, fleet = connect(server.url)
+    worker, job = fleet.start(writes="abc", gated=True), client.submit("a")
+    next(reader := job.stream(idle_timeout=PATIENCE))
+    with server.down():
+        pass
+    for wait in (lambda: list(reader), lambda: job.result(PATIENCE)):
+        with pytest.raises(JobNotFound, match="Redis lost it"):
+            wait()
+    eventually(lambda: not worker.engine.busy)
+    worker.gate.open()
+    assert client.submit("b").result(PATIENCE).text == "abc"
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        (["--maxmemory-policy", "allkeys-lru"], "maxmemory-policy noeviction"),
+        (["--maxmemory-policy", "volatile-ttl"], "maxmemory-policy noeviction"),
+        (["--cluster-enabled", "yes", "--bind", "127.0.0.1", "--port", "FREE", "--cluster-port", "FREE"], "enabled no"),
+    ],
+)
+def test_a_worker_refuses_a_redis_that_could_drop_jobs(start_server, tiny, options, fix):
+    server = start_server(*(str(free_port()) if option == "FREE" else option for option in options))
+    with pytest.raises(RedisUnavailable, match=fix), Fleet(Endpoint.from_url(server.url), tiny) as fleet:
+        fleet.start()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.mark.parametrize("rules", ["+@all -@dangerous ~genq:* ~rq:* &genq:* &rq:*", "+@all ~* resetchannels"])
+def test_an_acl_user_works_and_a_wrong_password_is_never_shown(start_server, connect, capfd, rules):
+    server = start_server()
+    server.redis.execute_command("ACL", "SETUSER", "ann", "on", ">s3cret/pw", *rules.split())
+    server.redis.config_set("requirepass", "another")
+    client, fleet = connect(server.url.replace("://", "://ann:s3cret%2Fpw@"))
+    with fleet.start(writes="abc"):
+        job = client.submit("a", group="some")
+        assert ("".join(job.text()), client.delete_group("some"), len(client.workers())) == ("abc", 1, 1)
+        server.redis.execute_command("ACL", "SETUSER", "ann", "resetpass")
+        server.redis.client_kill_filter(user="ann")
+        with pytest.raises(RedisUnavailable, match="invalid username-password") as refusal:
+            client.submit("a")
+        log = eventually(lambda seen=[]: seen.append(capfd.readouterr().err) or ("unavailable" in seen[-1] and seen))
+    assert "s3cret" not in "".join([*log, str(refusal.getrepr(style="native").reprcrash), repr(client._endpoint)])
+
+
+def test_a_server_that_quotes_the_password_back_does_not_get_it_into_an_error(start_server):
+    server = start_server("--rename-command", "AUTH", "")
+    with Client(server.url.replace("://", "://:s3cret@")) as client, pytest.raises(RedisUnavailable) as refusal:
+        client.workers()
+    assert "AUTH" in str(refusal.value) and "s3cret" not in str(refusal.value) and not refusal.value.__cause__
+
+
+def test_tls_with_a_password(start_server, connect, tmp_path):
+    authority, port = trustme.CA(), free_port()
+    authority.cert_pem.write_to_path(ca := str(tmp_path / "ca.pem"))
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := str(tmp_path / "server.pem"))
+    files = ["--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no"]
+    start_server("--bind", "127.0.0.1", "--tls-port", str(port), "--requirepass", "pw", *files)
+    client, fleet = connect(f"rediss://:pw@127.0.0.1:{port}/1?ssl_ca_certs={ca}")
+    fleet.start(writes="abc")
+    assert "".join(client.submit("a").text()) == "abc"
+    with Client(f"rediss://:pw@127.0.0.1:{port}") as untrusting, pytest.raises(RedisUnavailable, match="certificate"):
+        untrusting.workers()
