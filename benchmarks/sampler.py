@@ -39,7 +39,7 @@ BATCHES: dict[str, list[tuple[dict[str, Any], int]]] = {
 
 def make_chain(settings: dict[str, Any], length: int, vocab_size: int) -> Chain:
     sampling = resolve_sampling(Sampling(**SAMPLING | settings), model_defaults({}), 10**6)
-    breakers = Breakers([(0,)], vocab_size) if sampling.dry_multiplier else None
+    breakers = Breakers([([0], ())], vocab_size) if sampling.dry_multiplier else None
     return Chain(sampling, [REPEATED] * length, vocab_size, breakers=breakers)
 
 

@@ -60,7 +60,8 @@ class Intake:
         sampling = request.sampling
         prompts = {"prompt": self._prompter.encode(request.messages or request.prompt or [], request)}
         if sampling.guidance_scale not in (None, 1) and sampling.max_tokens != 0:
-            negative = sampling.negative_prompt or prompts["prompt"].sequence.token_ids[-1:]
+            given = sampling.negative_prompt
+            negative = prompts["prompt"].sequence.token_ids[-1:] if given is None else given
             prompts["negative_prompt"] = self._prompter.encode(negative, request)
         for field, prompt in prompts.items():
             if not prompt.sequence.token_ids:
@@ -104,7 +105,7 @@ class Intake:
         reply_format = self._checkpoint.reply_format
         if chat_text is None or not (reply_format.has_markers or request.offered_tools):
             return None
-        reply = Reply(reply_format, chat_text, request.offered_tools, bool(request.sampling.constraint))
+        reply = Reply(reply_format, chat_text, request.offered_tools)
         if request.think is False and reply.is_thinking:
             raise JobFailed("unsupported", "This model's chat template cannot turn thinking off. Leave out think.")
         return reply
@@ -114,8 +115,9 @@ class Intake:
 
     def _output(self, prompt: list[int], reply: Reply | None, sampling: Sampling, is_chat: bool) -> Output:
         hidden = self._hidden_in_chat if reply else self._hidden_in_text
-        # A completion continues its prompt's text; a chat answer is a text of its own.
-        detokenizer = Detokenizer(self._checkpoint.tokenizer.backend_tokenizer, hidden, () if is_chat else prompt)
+        # A chat's answer is a text of its own, so it loses a leading space, unless a grammar has counted that space.
+        continues = () if is_chat and not sampling.constraint else prompt
+        detokenizer = Detokenizer(self._checkpoint.tokenizer.backend_tokenizer, hidden, continues)
         return Output(detokenizer, reply, sampling.stop)
 
     def _catch_up(self, job: Job, progress: Progress) -> None:

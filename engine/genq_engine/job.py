@@ -95,12 +95,10 @@ class Job(Schedulable):
         if token_id in self.stop_ids:
             return [], "stop"
         self.chain.push(token_id)
-        pieces = self.output.push(token_id, may_stop=self.completion_tokens > self.sampling.min_tokens)
-        if self.constraint:
-            try:
-                self.constraint.push(token_id, pieces)
-            except JobFailed as failure:
-                return [], failure
+        try:
+            pieces = self._write(token_id)
+        except JobFailed as failure:
+            return [], failure
         if self.output.stopped or (self.constraint and self.constraint.is_complete):
             return pieces, "stop"
         return pieces, "length" if self.completion_tokens >= self.max_tokens else None
@@ -111,3 +109,11 @@ class Job(Schedulable):
         if ending == "length" and self.output.stopped:
             ending = "stop"
         return pieces, "tool_calls" if ending == "stop" and self.output.has_called else ending
+
+    def _write(self, token_id: int) -> list[Piece]:
+        if self.constraint:
+            self.constraint.take(token_id)
+        pieces = self.output.push(token_id, may_stop=self.completion_tokens > self.sampling.min_tokens)
+        if self.constraint:
+            self.constraint.note(pieces)
+        return pieces

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, cast
 
+from genq_engine.chat.history import fit_calls
 from genq_engine.models.checkpoint import Checkpoint
 from genq_engine.scheduling.sequence import Sequence
 from genq_engine.text.prompts import PromptEncoder
@@ -32,10 +33,10 @@ class Prompter:
 
     def _encode_chat(self, messages: list[Message], request: Request) -> Prompted:
         checkpoint, tools = self._checkpoint, request.offered_tools
-        text = checkpoint.template.render(messages, tools, request.think)
+        text = checkpoint.template.render(fit_calls(messages, checkpoint.reply_format), tools, request.think)
         if tools and not (checkpoint.reply_format.calls_tools and any(tool_name(tool) in text for tool in tools)):
             raise JobFailed("unsupported", "This model has no way to call tools that genq knows. Leave out tools.")
-        if request.think and not checkpoint.reply_format.thinks:
+        if request.think and not checkpoint.reply_format.thought:
             raise JobFailed("unsupported", "This model does not think before it answers. Leave out think.")
         token_ids = self._encoder.encode_chat(text)
         if not (images := images_in(messages)):

@@ -39,6 +39,14 @@ class Message(Input):
     tool_calls: list[ToolCall] | None = Field(default=None, max_length=MAX_MESSAGES)
     tool_call_id: Text | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_extras(cls, given: object) -> object:
+        """OpenAI's SDK dumps a message with fields such as `refusal=None`."""
+        if isinstance(given, dict):
+            return {name: value for name, value in given.items() if name in cls.model_fields or value not in (None, [])}
+        return given
+
     @model_validator(mode="after")
     def _says_something(self) -> Self:
         if self.content is None and not self.tool_calls:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 from pydantic.functional_validators import WrapValidator
+from pydantic.json_schema import GenerateJsonSchema
 
 from genq_protocol import limits
 from genq_protocol.prompts import AnyPrompt
@@ -13,9 +14,29 @@ from genq_protocol.schema import Input, JsonObject, Text, TokenId
 from genq_protocol.tools import small_enough
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
+# What other servers call things.
+_SAY_INSTEAD = {
+    "max_tokens": ("max_new_tokens", "max_completion_tokens", "n_predict", "num_predict"),
+    "logprobs=N": ("top_logprobs", "n_probs"),
+    "json_schema": ("response_format", "guided_json", "structured_outputs"),
+    "regex": ("guided_regex",),
+    "grammar": ("guided_grammar",),
+    "guidance_scale": ("cfg_scale",),
+    "typical_p": ("typ_p",),
+    "one job for each answer, through submit_many": ("n", "best_of"),
+    "it as a keyword of submit, beside sampling": ("think", "tools", "tool_choice"),
+}
 
 
-def _number_or_ban(bias: object, as_number: ValidatorFunctionWrapHandler) -> object:
+class _EveryField(GenerateJsonSchema):
+    """A model that may skip a field with a default skips some that it knows, a union's tag among them."""
+
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return field["type"] == "model-field" or super().field_is_required(field, total)
+
+
+def _number_or_ban(bias: Any, as_number: ValidatorFunctionWrapHandler) -> object:
+    bias = bias.item() if hasattr(bias, "item") else bias  # numpy's False is not Python's.
     if bias is False or bias == -math.inf:
         return False
     try:
@@ -121,7 +142,31 @@ class Sampling(Input):
     @field_validator("json_schema", mode="before")
     @classmethod
     def _model_or_schema(cls, given: object) -> object:
-        return given.model_json_schema() if isinstance(given, type) and issubclass(given, BaseModel) else given
+        if isinstance(given, type) and issubclass(given, BaseModel):
+            return given.model_json_schema(schema_generator=_EveryField)
+        # OpenAI's wrappers. As schemas they would allow anything.
+        for inner, beside in [("json_schema", {"type"}), ("schema", {"name", "description", "strict"})]:
+            if isinstance(given, dict) and inner in given and given.keys() <= {inner, *beside}:
+                given = given[inner]
+        return given
+
+    @field_validator("logprobs", "prompt_logprobs", mode="before")
+    @classmethod
+    def _switch_or_count(cls, given: object) -> object:
+        return None if given is False else 0 if given is True else given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_users_write_it(cls, given: object) -> object:
+        """None means the default, for any field."""
+        if not isinstance(given, dict):
+            return given
+        settings = {name: value for name, value in given.items() if value is not None}
+        for name in settings.keys() - cls.model_fields.keys():
+            for ours, theirs in _SAY_INSTEAD.items():
+                if name in theirs:
+                    raise ValueError(f"Sampling has no {name}: use {ours}")
+        return settings
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
@@ -131,6 +176,6 @@ class Sampling(Input):
             raise ValueError("negative_prompt does nothing without guidance_scale")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError("min_tokens is more than max_tokens")
-        if len({self.repeat_penalty, self.repetition_penalty} - {None}) > 1:
+        if self.repetition_penalty and self.repeat_penalty not in (None, 1, self.repetition_penalty):
             raise ValueError("repeat_penalty and repetition_penalty are one setting: give only one")
         return self

@@ -11,7 +11,13 @@ from genq_protocol.limits import MAX_JSON_DEPTH
 class Input(BaseModel):
     """Written by users, so a misspelt field is an error. Errors never quote the input: it may be a prompt."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+        revalidate_instances="always",  # `model_copy` checks nothing.
+    )
 
 
 class Output(BaseModel):

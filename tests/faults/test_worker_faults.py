@@ -55,7 +55,7 @@ def test_a_frozen_worker_is_replaced_and_writes_nothing_when_it_wakes(client, wo
 
 def test_a_job_comes_back_when_its_worker_dies_just_after_the_claim(client, server, workers):
     job = client.submit("Hi", sampling=Sampling(max_tokens=1))
-    offer = {"queue": f"genq:{MODEL}:normal", "jobs": 1, "cache_tokens": 99, "prefill_tokens": 99}
+    offer = {"queue": f"genq:{MODEL}:normal", "jobs": 1, "cache_tokens": 99, "prefill_tokens": 99, "with_images": 0}
     worker = {"worker": "dead", "execution": "dead-1", "lease": 100, "slots": 1, "longest": 99, "suspect_at": 2}
     client._run(lambda client: client.store.run("claim", offers=[offer], fingerprint="", **worker))
     assert job.status() == "running"

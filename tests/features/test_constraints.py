@@ -7,11 +7,13 @@ from typing import Literal
 
 import pytest
 from pydantic import BaseModel, Field
+from transformers import PreTrainedTokenizerFast
 
 from genq_protocol import JobFailed, Request, Sampling
+from tests.engine.test_text import sentencepiece
 from tests.support.chats import TOOLS
 from tests.support.engines import add, drain, generate, load, script, user
-from tests.support.models import END_OF_TURN, EOS, SMOL
+from tests.support.models import END_OF_TURN, EOS, SMOL, TEMPLATE, save_tiny
 
 
 class Pet(BaseModel):
@@ -23,6 +25,18 @@ class Owner(BaseModel):
     age: int = Field(ge=0, le=120)
     pets: list[Pet] = Field(min_length=1, max_length=2)
     note: None = None
+
+
+class Yes(BaseModel):
+    tag: Literal["yes"] = "yes"
+
+
+class No(BaseModel):
+    tag: Literal["no"] = "no"
+
+
+class Tagged(BaseModel):
+    choice: Yes | No = Field(discriminator="tag")
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +64,9 @@ def many(engine, prompt, sampling, count=8, **fields):
         ({"regex": r"[0-9]{3}/[é🎉]{2}"}, re.compile(r"[0-9]{3}/[é🎉]{2}").fullmatch),
         ({"regex": "ab?", "ignore_eos": True}, {"a", "ab"}.__contains__),
         ({"grammar": 'start: "(" start ")" | "x"'}, lambda text: text.strip("()") == "x" and len(text) % 2),
+        ({"grammar": "root ::= n n\nn ::= [0-9]+", "logit_bias": {EOS: 9}}, re.compile("[0-9]{2,}").fullmatch),
+        ({"grammar": 'root ::= "(" root ")" | "x"'}, lambda text: text.strip("()") == "x"),
+        ({"json_schema": Tagged}, Tagged.model_validate_json),
         ({"grammar": 'root ::= ("yes" | "no") "!"'}, {"yes!", "no!"}.__contains__),
     ],
     ids=lambda value: str(value)[:40] if isinstance(value, dict) else "",
@@ -91,6 +108,8 @@ def test_an_object_gets_only_its_listed_keys_unless_the_schema_means_more(tiny, 
         ("spelt-out", "<think>\nNot {JSON}\n</think>\n\nSure!", "Not {JSON}"),
         ("always-thinks", "Hm\n</think>Sure!", "Hm"),
         ("channels", "<|muse|>Hm<|end|>assistant<|final|>Sure!", "Hm"),
+        ("for-whole-replies", "<think>Hm</think>\n\nSure!", "Hm"),
+        ("harmony", "<|channel|>analysis<|message|>Hm<|end|><|channel|>final<|message|>Sure!", "Hm"),
         ("qwen3", "Sure!", ""),
     ],
 )
@@ -108,6 +127,18 @@ def test_with_thinking_off_it_starts_at_once_and_a_thought_cannot_end_the_text(c
     assert (outcome.ending, outcome.text) == ("length", "")
 
 
+@pytest.mark.parametrize(("written", "answer"), [("<think>Hm</think>\n\n", "\n\nabc"), ("<b>", "<b>x</b>")])
+def test_an_answer_that_begins_like_a_marker_is_kept_whole(chat_models, written, answer):
+    engine = script(load(chat_models("spelt-out")), written)
+    assert generate(engine, user("Hi"), Sampling(regex=re.escape(answer).replace("\\\n", "\\n"))).text == answer
+
+
+def test_a_leading_space_that_a_grammar_asks_for_is_kept_by_sentencepiece(tmp_path):
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=sentencepiece(), eos_token="<mark>", chat_template=TEMPLATE)
+    engine = load(save_tiny(tmp_path, tokenizer=tokenizer))
+    assert generate(engine, user("the"), Sampling(regex=" cat")).text == " cat"
+
+
 def test_markers_inside_a_constrained_answer_are_part_of_it(engines):
     answer = 'a\n<tool_call>{"name": "clock"}</tool_call>\n<think>'
     sampling = Sampling(grammar=f"start: {json.dumps(answer)}", logit_bias={ord("a"): 100})
@@ -115,7 +146,9 @@ def test_markers_inside_a_constrained_answer_are_part_of_it(engines):
     assert (outcome.text, outcome.calls) == (answer, [])
 
 
-@pytest.mark.parametrize("style", ["qwen3", "spelt-out", "llama3", "channels"])
+@pytest.mark.parametrize(
+    "style", ["qwen3", "spelt-out", "llama3", "channels", "harmony", "only-asks", "for-whole-replies"]
+)
 def test_tool_choice_forces_valid_calls(engines, style):
     def calls(choice):
         bias = {"logit_bias": {END_OF_TURN: 10}}
@@ -136,7 +169,7 @@ def test_tool_choice_forces_valid_calls(engines, style):
     ],
 )
 def test_with_tools_and_a_schema_the_model_may_call_or_answer(chat_models, style, call):
-    engine, answer = load(chat_models(style)), '{"name": "Rex", "kind": "dog"}'
+    engine, answer = load(chat_models(style)), '{"name": "clock", "kind": "dog"}'
     called, answered = (
         generate(script(engine, written), user("Hi"), Sampling(json_schema=Pet), tools=TOOLS)
         for written in (call, answer)
@@ -152,7 +185,8 @@ def test_with_tools_and_a_schema_the_model_may_call_or_answer(chat_models, style
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "root ::= ("}, "grammar"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems.*lenient"),
+        ({"json_schema": {"oneOf": [A, {"type": "object", "properties": B["properties"]}]}}, "oneOf"),
         ({"json_schema": {"type": "object", "properties": 5, "required": 5}}, "json_schema"),
     ],
 )

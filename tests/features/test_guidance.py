@@ -64,3 +64,26 @@ def test_a_guided_job_counts_twice_against_the_pool(tiny):
     assert (len(outcome.token_ids), outcome.ending) == (4, "length")
     with pytest.raises(JobFailed, match=r"70 tokens, its negative prompt 60.*KV cache holds 128"):
         engine.prepare("job", Request(prompt=PROMPT, sampling=sampling))
+
+
+def test_an_empty_negative_prompt_is_just_bos(tiny):
+    request = Request(prompt=PROMPT, sampling=Sampling(guidance_scale=2, negative_prompt=""))
+    assert load(tiny).prepare("job", request).sequences[1].token_ids == [BOS]
+
+
+def test_it_is_worked_out_in_float32_and_a_nan_removes_its_token(tiny):
+    engine, logits = load(tiny), torch.zeros(2, 259, dtype=torch.bfloat16)
+    # In bfloat16 the first two would both come to 256.
+    logits[:, :3] = torch.tensor([[256, 256, torch.inf], [253, 252, torch.inf]])
+    engine.runner.forward = lambda work: logits.clone()
+    assert generate(engine, [1], greedy(1, guidance_scale=1.1)).token_ids == [1]
+
+
+def test_a_nan_in_the_negative_prompt_fails_its_job_alone(tiny):
+    engine, clean = load(tiny), random_ids(70, below=255)
+    engine.runner.decoder._embeddings[255] = torch.nan
+    add(engine, "bad", [1], greedy(3, guidance_scale=2, negative_prompt=[*clean[:66], 255]))
+    add(engine, "sibling", [1], sampling := greedy(3, guidance_scale=2, negative_prompt=clean))
+    outcomes = drain(engine)
+    assert outcomes["bad"].ending.code == "non_finite_logits"
+    assert outcomes["sibling"].token_ids == generate(load(tiny), [1], sampling).token_ids

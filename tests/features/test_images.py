@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+import threading
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from genq_engine.vision.files import read_image
 from genq_protocol import JobFailed, Request, Sampling, image_part
-from tests.support.engines import add, drain, generate, greedy, load, user
+from tests.support.engines import PATIENCE, add, drain, generate, greedy, load, user
 from tests.support.models import SMOLVLM
 from tests.support.vision import save_tiny_vision
 
@@ -108,7 +109,7 @@ def test_nothing_is_encoded_for_a_job_that_is_too_long_or_given_up(model):
 
 
 def test_an_image_token_in_the_text_or_a_model_without_eyes_fails_the_job(model, tiny):
-    with pytest.raises(JobFailed, match=r"1 images.*places for 2"):
+    with pytest.raises(JobFailed, match="places for 2 images, and it was given 1"):
         load(model).prepare("job", Request(messages=chat("<image>", noise(0))))
     with pytest.raises(JobFailed, match="cannot show images"):
         load(tiny).prepare("job", Request(messages=chat(noise(0)), sampling=Sampling()))
@@ -155,3 +156,19 @@ def test_too_many_or_too_large_images_are_refused_at_submit():
         Request(messages=user([{"type": "image_url", "image_url": {"url": url}}]))
     with pytest.raises(ValueError, match="up to 32 images"):
         Request(messages=user([image_part(b"x")] * 33))
+
+
+def test_jobs_waiting_for_the_encoder_hold_up_neither_text_nor_a_cached_image(client, fleet, model):
+    engine, released = load(model), threading.Event()
+    generate(engine, chat(noise(0)), greedy(1))
+    encode = engine.checkpoint.images.tower.encode
+    engine.checkpoint.images.tower.encode = lambda layout: released.wait(PATIENCE) and encode(layout)
+    waiting = client.submit_many(Request(messages=chat(noise(n)), sampling=greedy(1)) for n in range(1, 6))
+    fleet.start(engine)
+    try:
+        assert client.submit("Hi", sampling=greedy(1)).result(PATIENCE).token_ids
+        assert client.submit(messages=chat(noise(0)), sampling=greedy(1), priority="high").result(PATIENCE).token_ids
+        assert [job.status() for job in waiting] == ["running"] * 2 + ["queued"] * 3
+    finally:
+        released.set()
+    assert all(job.result(PATIENCE).token_ids for job in waiting)

@@ -16,6 +16,7 @@ OSLO = ("weather", {"city": "Oslo"})
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 BROKEN = '<tool_call>\n{"name": "weather", "arguments": {"city": }\n</tool_call>'
 LLAMA_CALL = '{"name": "weather", "parameters": {"city": "Oslo"}}'
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
 def hermes(body):
@@ -59,6 +60,19 @@ REPLIES = [
     ("channels", "<|muse|>Hm.<|end|>assistant<|final|>Yes.", "Hm.", "Yes.", [], 0),
     ("channels", '<|muse|>Hm.<|end|><|call|>weather<|say|>{"city": "Oslo"}<|end|>', "Hm.", "", [OSLO], 0),
     ("channels", "<|call|>clock<|say|>{<|end|><|final|>Oh.", "", "<|call|>clock<|say|>{<|end|>Oh.", [], 1),
+    ("only-asks", f"So.\n{CALL}", "", "So.", [OSLO], 0),
+    ("harmony", f"{ANALYSIS}<|channel|>final<|message|>Yes.", "Hm.", "Yes.", [], 0),
+    (
+        "harmony",
+        ANALYSIS + "<|channel|>commentary to=functions.clock <|constrain|>json<|message|>{}",
+        "Hm.",
+        "",
+        [("clock", {})],
+        0,
+    ),
+    ("for-whole-replies", "<think>Hm, never done", "Hm, never done", "", [], 0),
+    ("for-whole-replies", f"<think>Hm.</think>\n\n{LLAMA_CALL}", "Hm.", "", [OSLO], 0),
+    ("for-whole-replies", LLAMA_CALL[:-3], "", LLAMA_CALL[:-3], [], 1),
     ("xml", "So.\n<use weather><days>3</></use>", "", "So.", [("weather", {"days": 3})], 0),
 ]
 
@@ -83,7 +97,7 @@ def test_a_reply_parses_the_same_token_by_token_and_however_it_is_split(engines,
     rng, places = random.Random(0), range(len(written) + 1)
     prompt = engine.checkpoint.template.render(Request(messages=user("Hi")).messages, TOOLS)
     for cuts in [*([place] for place in places), *(sorted(rng.choices(places, k=6)) for _ in range(30))]:
-        reply = Reply(engine.checkpoint.reply_format, prompt, TOOLS, is_constrained=False)
+        reply = Reply(engine.checkpoint.reply_format, prompt, TOOLS)
         pieces = [p for a, b in zip([0, *cuts], [*cuts, None], strict=True) for p in reply.push(written[a:b])]
         assert list(summary(Outcome([Update("job", pieces=pieces + reply.finish(True))]))) == expected, cuts
 
@@ -146,7 +160,8 @@ def test_think_goes_through_the_template(engines):
     assert prompt_text(engine, messages=user("Hi"), think=False).endswith("assistant\n<think>\n\n</think>\n\n")
     for think in (True, None):
         assert prompt_text(engine, messages=user("Hi"), think=think).endswith("assistant\n")
-    assert generate(engine, user("Hi"), Sampling(), think=False).text == "\nYes."
+    for style in ("qwen3", "for-whole-replies"):
+        assert generate(script(engines(style), "\nYes."), user("Hi"), Sampling(), think=False).text == "Yes."
     assert generate(engine, user("<think>"), Sampling()).text == "\nYes."
 
 
@@ -154,7 +169,14 @@ def test_a_call_and_its_result_go_back_into_the_next_turn(engines):
     call = {"id": "abc", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Köln"}'}}
     messages = [
         {"role": "user", "content": [{"type": "text", "text": "Hi"}, {"type": "text", "text": "there"}]},
-        {"role": "assistant", "content": None, "reasoning": "Hm.", "tool_calls": [call]},
+        {
+            "role": "assistant",
+            "content": None,
+            "refusal": None,
+            "annotations": [],
+            "reasoning": "Hm.",
+            "tool_calls": [call],
+        },
         {"role": "tool", "tool_call_id": "abc", "content": "Rain"},
     ]
     assert prompt_text(engines("qwen3"), messages=messages, tools=[WEATHER]) == (
@@ -162,6 +184,20 @@ def test_a_call_and_its_result_go_back_into_the_next_turn(engines):
         f"assistant\n<think>\nHm.\n</think>\n\n{CALL.replace('Oslo', 'Köln')}<eot>"
         "tool\nweather gave Rain<eot>assistant\n"
     )
+
+
+def test_earlier_calls_are_fitted_to_a_template_that_takes_one_a_turn_or_none(engines, tiny):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": "1"} for name in "ab"]
+    messages = [{"role": "assistant", "tool_calls": calls}, *results]
+    assert prompt_text(engines("llama3"), messages=messages).startswith(
+        "".join(f'assistant\n{{"name": "{n}", "parameters": {{}}}}<eot>tool\n{n} gave 1<eot>' for n in "ab")
+    )
+    assert prompt_text(engines("only-asks"), messages=messages).startswith(
+        "assistant\n" + "\n".join(hermes(f'\n{{"name": "{n}", "arguments": {{}}}}\n') for n in "ab")
+    )
+    with pytest.raises(JobFailed, match="would drop"):
+        prompt_text(load(tiny), messages=messages[:1])
 
 
 def test_every_call_has_an_id_of_its_own(engines):

@@ -72,7 +72,7 @@ def test_each_job_writes_the_same_when_workers_hand_it_on(client, fleet, tiny, a
     for job, expected in zip(jobs, alone, strict=True):
         assert_same(job.result(PATIENCE), expected)
     assert all(sum(event.type == "started" for event in job.stream()) > 1 for job in jobs)
-    assert jobs[-1].result().sampling.json_schema == Owner.model_json_schema()
+    assert jobs[-1].result().sampling.json_schema == SAMPLINGS[-1].json_schema
 
 
 def test_a_prompt_that_is_handed_on_half_scored_is_scored_once(client, fleet, tiny):

@@ -1,8 +1,10 @@
 """What the recorded cases lack: large vocabularies, ties and cut-offs, mirostat, long histories and spellings."""
 
 import math
+import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -101,6 +103,8 @@ def test_cut_offs_and_ties():
     assert live(even, xtc_probability=1, xtc_threshold=0.25) == [3]
     assert live(even, xtc_probability=1, xtc_threshold=0.25, top_k=3) == [2]
     assert live(even, temperature=0, xtc_probability=1, xtc_threshold=0.25, min_keep=2) == [0]
+    assert live([0.0] * 200, top_p=0.5) == list(range(100))
+    assert live(even, mirostat=2, mirostat_tau=1) == [0, 1, 2, 3]
     assert live([0.0] * 2000, top_k=1000) == list(range(1000))
     assert live([-0.0, 0.0] * 1000, top_k=600) == list(range(600))
 
@@ -139,6 +143,24 @@ def test_the_spellings_that_users_bring():
     assert repr(sampling.logit_bias) == "[(5, 1.0), (6, False), (7, 0.0), (8, False)]"
     assert repr(Sampling.model_validate_json(sampling.model_dump_json()).logit_bias) == repr(sampling.logit_bias)
     assert sampling.stop == ["x"]
+    assert Sampling(stop=None, presence_penalty=None, logprobs=False) == Sampling()
+    assert Sampling(logprobs=True).logprobs == 0
+    assert Sampling(logit_bias={1: np.False_}).logit_bias[0][1] is False
+    wrapped = {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": {"type": "null"}}}
+    assert Sampling(json_schema=wrapped).json_schema == {"type": "null"}
+
+
+@pytest.mark.parametrize("change", [{"top_p": 5}, {"temp": 0}])
+def test_a_copy_is_checked_when_it_is_used(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        Request(prompt="a", sampling=Sampling().model_copy(update=change))
+
+
+def test_breakers_that_thousands_of_tokens_begin_stay_small():
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), frozenset([2]))
+    breakers = breakers_for(tuple(f"s{n:020}" for n in range(16)), vocabulary)
+    assert len(pickle.dumps(breakers)) < 2**20
 
 
 def test_repetition_penalty_from_the_job_or_the_model_equals_transformers(tmp_path):
@@ -175,6 +197,7 @@ def test_repetition_penalty_from_the_job_or_the_model_equals_transformers(tmp_pa
         ({"dry_base": 0.9}, "dry_base"),
         ({"dry_sequence_breakers": [""]}, "dry_sequence_breakers"),
         ({"xtc_threshold": 1.1}, "xtc_threshold"),
+        ({"n_predict": 3}, "use max_tokens"),
         ({"mirostat": 3}, "mirostat"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         ({"logprobs": 21}, "logprobs"),

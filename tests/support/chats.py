@@ -44,6 +44,41 @@ STYLES = {
     "spelt-out": (template(HERMES_CALL, THINKS_UNLESS_TOLD), [], [], None),
     "always-thinks": (template(HERMES_CALL, "{{ '<think>\n' }}"), [], HERMES_MARKERS, None),
     "llama3": (template(json_call("parameters"), thought=""), [], ["<|python_tag|>"], None),
+    "only-asks": (  # Its template never writes a call itself.
+        '{% if tools %}Use <tool_call>{"name": ..., "arguments": ...}</tool_call>{% endif %}' + template(""),
+        HERMES_MARKERS,
+        [],
+        None,
+    ),
+    "harmony": (
+        template(
+            " to=functions.{{ c.function.name }}<|channel|>commentary json<|message|>"
+            "{{ c.function.arguments | tojson }}",
+            thought="",
+            answer="<|channel|>final<|message|>{{ m.content }}",
+        ),
+        [],
+        ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"],
+        None,
+    ),
+    "for-whole-replies": (  # Its markers look ahead, run on over spaces, and include EOS.
+        template(json_call("parameters"), THINKS_UNLESS_TOLD),
+        HERMES_MARKERS,
+        [],
+        {
+            "start_anchor": "assistant\n",
+            "fields": {
+                "reasoning_content": {"open_pattern": r"(?:<think>)?(?=.*?</think>)", "close_pattern": r"</think>\s*"},
+                "content": {"close_pattern": r"\s*<eot>"},
+                "tool_calls": {
+                    "open_pattern": r'\{"name": "(?P<name>\w+)", "parameters": ',
+                    "close_pattern": r"\}<eot>\s*",
+                    "content": "json",
+                    "transform": NAMED_CALL,
+                },
+            },
+        },
+    ),
     "channels": (
         template(
             "<|call|>{{ c.function.name }}<|say|>{{ c.function.arguments | tojson }}<|end|>",

@@ -16,7 +16,7 @@ SAMPLERS = {"cpu": Sampler(choose_kernels(CPU, torch.float32)), "reference": Sam
 
 def make_chain(params, vocab_size, prompt=(), written=()):
     params = {"seed": 7} | params
-    breakers = Breakers(map(tuple, params.pop("dry_breaker_tokens", [])), vocab_size)
+    breakers = Breakers([([head], tuple(tail)) for head, *tail in params.pop("dry_breaker_tokens", [])], vocab_size)
     sampling = resolve_sampling(Sampling(**params), model_defaults({}), 10**6)
     chain = Chain(sampling, prompt, vocab_size, breakers=breakers if Dry.wanted_by(sampling) else None)
     for token_id in written:

@@ -24,6 +24,7 @@ class Claim(NamedTuple):
     ran: int
     fingerprint: bytes
     is_suspect: int
+    images: int
     log: list[bytes]
 
 

@@ -47,8 +47,8 @@ class Claimer:
             room = self._roster.room(priority)
             if not room.is_open:
                 break
-            queue = layout.queue_name(settings.model, priority)
-            offers.append(room._asdict() | {"queue": queue, "jobs": min(room.jobs, most)})
+            queue, with_images = layout.queue_name(settings.model, priority), self._roster.room_for_images(priority)
+            offers.append(room._asdict() | {"queue": queue, "jobs": min(room.jobs, most), "with_images": with_images})
         if not offers:
             return 0, False
         execution = f"{settings.name}-{self._roster.claims_made + 1}"

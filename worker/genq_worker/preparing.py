@@ -27,7 +27,7 @@ class Preparer:
         self._log = log
         self._for_quick = ThreadPoolExecutor(1, "genq-prepare")
         self._for_slow = ThreadPoolExecutor(4, "genq-prepare-slow")  # Grammars and huge prompts.
-        self._for_images = ThreadPoolExecutor(1, "genq-prepare-images")
+        self._for_images = ThreadPoolExecutor(8, "genq-prepare-images")  # They take turns, unless theirs are cached.
 
     async def prepare_quick(self, claimed: list[Assignment]) -> list[Prepared | None]:
         """None for each job that needs `prepare_slow`."""

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Collection
 
 from structlog.typing import FilteringBoundLogger
 
 from genq_engine import Engine, Job, Room
-from genq_protocol import FinishReason, JobFailed, Priority
+from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority
 from genq_protocol.store.bell import Bell
 from genq_worker.assignment import Assignment
 from genq_worker.preparing import Preparer
@@ -15,7 +16,7 @@ from genq_worker.stepper import Stepper
 from genq_worker.trial import Trial
 from genq_worker.watchdog import Watchdog
 
-_MOST_PREPARING = 8  # Past this, the rest are left on the queue for other workers.
+_MOST_ENCODING = 2  # Jobs with images, at one priority. Past this, the rest are left for other workers.
 
 
 class Roster:
@@ -31,7 +32,7 @@ class Roster:
         self.trial = Trial(engine)
         self.claims_made = 0  # Every job that those calls gave this worker has been admitted.
         self._preparer = Preparer(engine, watchdog, log)
-        self._slow_starts: set[asyncio.Task[None]] = set()
+        self._slow_starts: dict[asyncio.Task[None], Assignment] = {}
         self._log = log
 
     async def admit(self, claimed: list[Assignment]) -> None:
@@ -46,19 +47,22 @@ class Roster:
             if outcome:
                 self._start(assignment, outcome)
             else:
-                self._slow_starts.add(task := asyncio.create_task(self._start_when_ready(assignment)))
-                task.add_done_callback(self._slow_starts.discard)
+                self._slow_starts[task := asyncio.create_task(self._start_when_ready(assignment))] = assignment
+                task.add_done_callback(self._slow_starts.pop)
                 task.add_done_callback(lambda _: self.has_room.ring())
 
     @property
-    def preparing(self) -> int:
-        return len(self._slow_starts)
+    def preparing(self) -> Collection[Assignment]:
+        return self._slow_starts.values()
 
     def room(self, priority: Priority) -> Room:
         """The engine's room, less what the jobs still being prepared will take."""
         room = self.engine.room(priority)
-        is_occupied = self.trial.suspect or self.preparing >= _MOST_PREPARING
-        return room._replace(jobs=0 if is_occupied else room.jobs - self.preparing)
+        preparing = sum(PRIORITIES.index(each.priority) <= PRIORITIES.index(priority) for each in self.preparing)
+        return room._replace(jobs=0 if self.trial.suspect else room.jobs - preparing)
+
+    def room_for_images(self, priority: Priority) -> int:
+        return _MOST_ENCODING - sum(bool(each.claim.images) for each in self.preparing if each.priority == priority)
 
     def collect(self) -> None:
         """Pass the engine's updates to their assignments."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from genq_engine.chat.formats import CONTENT, TOOL_CALLS, ReplyFormat
+from genq_engine.chat.formats import ReplyFormat
+from genq_engine.chat.response_templates import CONTENT, TOOL_CALLS
 from genq_engine.chat.template import REASONING_NAMES
 from genq_engine.chat.tool_calls import read_calls
 from genq_engine.text.pieces import Piece, Text
@@ -14,14 +15,15 @@ from genq_protocol.tools import Tool, tool_name
 class Reply:
     """The line breaks that set a marker off from its neighbours belong to the marker, and are dropped with it."""
 
-    def __init__(self, reply_format: ReplyFormat, prompt: str, tools: Sequence[Tool], is_constrained: bool) -> None:
+    def __init__(self, reply_format: ReplyFormat, prompt: str, tools: Sequence[Tool]) -> None:
         self.format = reply_format
+        # A constraint knows better than any marker what the next text is, or that it cannot yet be told.
+        self.next_text: Literal["marked", "answer", "undecided"] = "marked"
+        self._undecided = ""
         self._parser = reply_format.parser(prompt, tools)
         self._tool_names = set(map(tool_name, tools))
-        self._is_constrained = is_constrained
         self.has_thought = any(event["field"] in REASONING_NAMES for event in self._parser.initial_events)
-        self.has_answered = False
-        self._after_marker = self.is_thinking
+        self._after_marker = self.has_thought
         self._held = ""  # Line breaks that a marker may yet follow.
 
     @property
@@ -33,26 +35,33 @@ class Reply:
         return self._parser.region == CONTENT
 
     def push(self, text: str) -> list[Piece]:
+        text, self._undecided = self._undecided + text, ""
+        if self.next_text == "undecided":
+            self._undecided = text
+            return []
+        if self.next_text == "answer":
+            return [Text("content", text)]
         return [piece for event in self._parser.feed(text) for piece in self._sort(event, is_whole=True)]
 
     def finish(self, is_whole: bool) -> list[Piece]:
         """`is_whole` says that the model chose to end here. If not, an open call may lack some of its arguments."""
-        pieces = [piece for event in self._parser.finish() for piece in self._sort(event, is_whole)]
-        return pieces + self._release_held()
+        if self.next_text != "marked":
+            return [Text("content", self._undecided)]
+        ending = self.format.call_ending if is_whole and self._parser.region == TOOL_CALLS else ""
+        events = self._parser.feed(ending) + self._parser.finish()
+        return [piece for event in events for piece in self._sort(event, is_whole)] + self._release_held()
 
     def _sort(self, event: dict[str, Any], is_whole: bool) -> Iterator[Piece]:
-        field, closes = event["field"], event["type"] == "region_close"
+        field = event["field"]
         if field == CONTENT:
             yield from self._text("content", event.get("text", ""), hold=bool(self._tool_names))
-        elif self._is_constrained and self.has_answered:  # The grammar made this marker part of the answer.
-            yield from self._text("content", event.get("raw", ""), hold=False)
         elif field in REASONING_NAMES:
             self.has_thought = True
             if event["type"] == "region_chunk":
                 yield from self._text("reasoning", event["text"], hold=True)
             else:
                 self._held, self._after_marker = "", True
-        elif field == TOOL_CALLS and closes:
+        elif field == TOOL_CALLS and event["type"] == "region_close":
             yield from self._calls(event, is_whole)
 
     def _text(self, kind: Literal["reasoning", "content"], text: str, hold: bool) -> Iterator[Piece]:
@@ -61,7 +70,6 @@ class Reply:
         released = text.rstrip("\n") if hold else text
         self._held = text[len(released) :]
         if released:
-            self.has_answered |= kind == "content"
             yield Text(kind, released)
 
     def _calls(self, event: dict[str, Any], is_whole: bool) -> list[Piece]:
@@ -71,9 +79,8 @@ class Reply:
             calls = read_calls(event, self._tool_names)
         except ValueError as error:
             self._after_marker = False
-            if self._is_constrained and event["raw"].startswith("{"):  # Llama 3's calls look like any JSON answer.
-                return list(self._text("content", event["raw"], hold=False))
-            return [*self._release_held(), FailedCall(text=event["raw"], reason=str(error))]
+            text = event["raw"].removesuffix(self.format.call_ending)
+            return [*self._release_held(), FailedCall(text=text, reason=str(error))]
         self._held, self._after_marker = "", True
         return list(calls)
 

@@ -1,10 +1,12 @@
 """Writes what a request demands of its answer, or of its tool calls, as a grammar for llguidance."""
 
 import json
+import re
 from itertools import groupby
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance.gbnf_to_lark import is_lark_syntax
 
 from genq_engine.chat.formats import CallShape
 from genq_engine.constraints.schemas import without_unlisted_keys
@@ -21,7 +23,11 @@ def answer_grammar(sampling: Sampling) -> str:
         return _json(sampling.json_schema)
     if sampling.regex is not None:
         return grammar_from("regex", sampling.regex)
-    return grammar_from("grammar", sampling.grammar or "")
+    return _lark(sampling.grammar or "")
+
+
+def literal_grammar(text: str, tokenizer: LLTokenizer) -> str:
+    return f"start: {_literal(text, tokenizer)}"
 
 
 def calls_grammar(request: Request, shape: CallShape | None, tokenizer: LLTokenizer) -> str:
@@ -36,6 +42,19 @@ def calls_grammar(request: Request, shape: CallShape | None, tokenizer: LLTokeni
     calls = " | ".join(_call(tool, name, shape, tokenizer) for name, tool in tools.items())
     arguments = [_arguments(tool) | {"name": name} for name, tool in tools.items()]
     return json.dumps({"grammars": [{"lark_grammar": f"start: {start}\ncall: {calls}"}, *arguments]})
+
+
+def _lark(grammar: str) -> str:
+    """GBNF's rules become terminals where they can, and a terminal takes all the text that it can.
+
+    So `a b` never ends if `a` could take what `b` needs. Within a single terminal there is no such greed.
+    """
+    if is_lark_syntax(grammar):
+        return grammar
+    lark = grammar_from("gbnf", grammar)
+    as_one_terminal = re.sub("^start:", "start: GENQ_ROOT\nGENQ_ROOT:", lark, flags=re.MULTILINE)
+    is_recursive, _ = LLMatcher.validate_grammar_with_warnings(as_one_terminal)
+    return lark if is_recursive else as_one_terminal
 
 
 def _json(schema: dict[str, Any]) -> str:

@@ -25,9 +25,9 @@ def without_unlisted_keys(schema: Schema) -> Schema:
 
 
 def _joins_objects(part: Schema) -> bool:
-    """Then one object's keys are listed in several places, and no list is the whole of them."""
+    """Then one object's keys are listed in several places, or narrowing would hide that two choices overlap."""
     extends = not part.keys().isdisjoint({"properties", "required"}) and not part.keys().isdisjoint({"$ref", *_CHOICES})
-    return extends or "allOf" in part
+    return extends or "allOf" in part or ("oneOf" in part and "discriminator" not in part)
 
 
 def _subschemas(schema: object) -> Iterator[Schema]:

@@ -111,7 +111,8 @@ class Kernels:
         All are [rows, 1]. The probability is NaN if the row has a NaN or no finite best.
         """
         weights = (logits - logits.amax(dim=1, keepdim=True)).exp_()
-        mass = weights.cumsum(dim=1)
+        # A GPU's parallel sum can creep up across a removed token, which must never be drawn.
+        mass = weights.cumsum(dim=1).masked_fill_(weights == 0, 0).cummax(dim=1).values
         places = torch.searchsorted(mass, draws * mass[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
         return places, weights.gather(1, places) / mass[:, -1:]
 

@@ -25,6 +25,7 @@ def resolve_sampling(asked: Sampling, defaults: Sampling, max_tokens: int) -> Sa
     window = _WHOLE_TEXT if over_whole_text else _USUAL_WINDOW
     resolved = {
         "repeat_penalty": over_whole_text or asked.repeat_penalty or 1.0,
+        "repetition_penalty": None,
         "repeat_last_n": window if asked.repeat_last_n is None else asked.repeat_last_n,
         # 53 bits survive a JSON reader that keeps numbers as doubles.
         "seed": secrets.randbits(53) if asked.seed in (None, -1) else asked.seed,

@@ -36,14 +36,14 @@ class Output:
         return self._up_to_stop(pieces) + _answer(self._stops.flush())
 
     def _sort(self, text: str) -> list[Piece]:
-        return self._reply.push(text) if self._reply and text else _answer(text)
+        return self._reply.push(text) if self._reply else _answer(text)
 
     def _up_to_stop(self, pieces: list[Piece]) -> list[Piece]:
         """Stop strings match the answer only."""
         released: list[Piece] = []
         for piece in pieces:
-            if self._may_stop and isinstance(piece, Text) and piece.kind == "content":
-                released += _answer(self._stops.push(piece.text))
+            if isinstance(piece, Text) and piece.kind == "content":
+                released += _answer(self._stops.push(piece.text) if self._may_stop else piece.text)
             else:
                 released += [*_answer(self._stops.flush()), piece]
                 self.has_called |= isinstance(piece, ToolCall)

@@ -2,7 +2,8 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -50,7 +51,7 @@ class ImageEncoder:
         if len(places) != len(files):
             raise JobFailed(
                 "invalid_image",
-                f"The chat has {len(files)} images, and its text has places for {len(places)}. "
+                f"The chat's text has places for {len(places)} images, and it was given {len(files)}. "
                 "Remove the model's image token from the text, and put images in user messages.",
             )
         scope = hashlib.sha256(repr(cache_scope).encode()).digest()  # Or a quick answer would tell of another's image.
@@ -76,19 +77,27 @@ class ImageEncoder:
         with self._cache_lock:
             return self._cache.get(digest)
 
+    @contextmanager
+    def _turn_at_tower(self, abandoned: Callable[[], bool]) -> Iterator[None]:
+        while not self._tower_lock.acquire(timeout=0.1):
+            _check_wanted(abandoned)
+        try:
+            yield
+        finally:
+            self._tower_lock.release()
+
     @torch.inference_mode()
     def _encode(
         self, digest: bytes, data: bytes, layouts: dict[bytes, Layout], abandoned: Callable[[], bool]
     ) -> EncodedImage:
-        with self._tower_lock:
+        with self._turn_at_tower(abandoned):
             if image := self._cached(digest):  # Another job had it, and went first.
                 return image
             layout = layouts.pop(digest, None) or self.tower.lay_out(read_image(data, 1))
-            parts, remaining = [], self.tower.encode(layout)
-            while not abandoned() and (part := next(remaining, None)) is not None:
+            parts = []
+            for part in self.tower.encode(layout):
+                _check_wanted(abandoned)
                 parts.append(part)
-            if abandoned():
-                raise JobFailed("internal_error", "The job was given up while its images were being encoded.")
             offsets = (torch.tensor(layout.token_ids) == self.tower.placeholder_id).nonzero()[:, 0]
             image = EncodedImage(layout.token_ids, offsets, torch.cat(parts))
             if len(image.embeddings) != len(offsets):
@@ -96,3 +105,8 @@ class ImageEncoder:
             with self._cache_lock:
                 self._cache[digest] = image
             return image
+
+
+def _check_wanted(abandoned: Callable[[], bool]) -> None:
+    if abandoned():
+        raise JobFailed("internal_error", "The job was given up while its images were being encoded.")

@@ -169,9 +169,9 @@ def lane_max(builder: Any, vector: Any) -> Any:
     return _fold(builder, vector, partial(_larger, builder))
 
 
-# e**x is 2**n * 2**f for a whole n and |f| <= 1/2. A fit of 2**f on that range is good to 2e-7.
+# e**x is 2**n * 2**f for a whole n and |f| <= 1/2. A fit of 2**f on that range is good to 3e-7.
 _FIT_POINTS = np.cos(np.linspace(0, np.pi, 64)) / 2
-_EXP2 = np.polyfit(_FIT_POINTS, 2**_FIT_POINTS, 5, w=2**-_FIT_POINTS).tolist()
+_EXP2 = [*np.polyfit(_FIT_POINTS, 2**_FIT_POINTS, 5, w=2**-_FIT_POINTS).tolist()[:-1], 1.0]  # exp(0) is exact.
 
 
 @_instruction(_same_as_first)

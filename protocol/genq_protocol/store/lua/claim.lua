@@ -41,7 +41,7 @@ local function take(job, is_suspect)
         'worker_name', call.worker, 'created_at', now / 1000, 'last_heartbeat', now / 1000)
     return {
         job.id, job.queue, redis.call('HGET', job.key, 'data') or '', number(job.base), number(job.crashes),
-        now - job.submitted, number(job.ran), job.fingerprint or '', is_suspect and 1 or 0,
+        now - job.submitted, number(job.ran), job.fingerprint or '', is_suspect and 1 or 0, number(job.images),
         redis.call('LRANGE', KEY.log .. job.id, 0, -1),
     }
 end
@@ -67,6 +67,8 @@ local function fill(offer)
             redis.call('LREM', key, 1, id)
         elseif number(job.format) > FORMAT or belongs_elsewhere(job, fingerprints) then
             passed_over = passed_over + 1
+        elseif job.images and offer.with_images <= 0 then  -- It would only wait here, and the jobs behind need not.
+            passed_over = passed_over + 1
         else
             local size = number(job.size)
             -- A prompt that looks too long for us is taken at once, so that it fails and holds up nobody.
@@ -77,6 +79,7 @@ local function fill(offer)
             end
             if #claims >= share and now - number(job.queued) < COURTESY then return 'courtesy' end
             claims[#claims + 1] = take(job)
+            offer.with_images = offer.with_images - (job.images and 1 or 0)
             offer.cache_tokens = offer.cache_tokens - size
             offer.prefill_tokens = offer.prefill_tokens - size
         end

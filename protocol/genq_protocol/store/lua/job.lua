@@ -14,6 +14,7 @@ local WORDS = {
 local NUMBERS = {
     'format',
     'size',       -- estimated prompt tokens
+    'images',
     'ttl',        -- how long the records last once the job has ended
     'patience',   -- the queue timeout
     'submitted', 'queued', 'claimed', 'ended',
