@@ -15,27 +15,39 @@ from genq_worker.private_redis import find_server, run_server
 
 
 @contextmanager
-def local_fleet(model: str, dtype: str, device: str) -> Iterator[str]:
-    """Yields the Redis URL once the worker has registered."""
+def local_redis() -> Iterator[str]:
     server = find_server()
     if server is None:
         raise BenchmarkError("redis-server is not installed: install it, or give --redis-url")
+    with run_server(server) as url:
+        yield url
+
+
+@contextmanager
+def local_worker(url: str, model: str, *flags: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Yields the process once the worker has registered."""
     # The command beside this interpreter: its environment may not be on PATH.
     genq = str(Path(sysconfig.get_path("scripts")) / "genq")
-    command = [genq, "worker", "--model", model, "--dtype", dtype, "--device", device, "--grace", "0"]
+    command = [genq, "worker", "--model", model, "--redis-url", url, "--grace", "0", *flags]
     with (
-        run_server(server) as url,
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen([*command, "--redis-url", url], stdin=subprocess.DEVNULL, stderr=log) as worker,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log) as worker,
     ):
         try:
             deadline = time.monotonic() + PATIENCE
             with Client(url) as client:
-                while not client.workers():
+                others = {info.name for info in client.workers()}
+                while not {info.name for info in client.workers()} - others:
                     if worker.poll() is not None or time.monotonic() > deadline:
                         tail = Path(log.name).read_text(errors="replace")[-2000:]
                         raise BenchmarkError(f"the worker did not start. Its log ends:\n{tail}")
                     time.sleep(0.1)
-            yield url
+            yield worker
         finally:
             worker.terminate()
+
+
+@contextmanager
+def local_fleet(model: str, dtype: str, device: str) -> Iterator[str]:
+    with local_redis() as url, local_worker(url, model, "--dtype", dtype, "--device", device):
+        yield url

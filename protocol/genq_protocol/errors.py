@@ -34,7 +34,7 @@ class JobFailed(GenqError):
     def __init__(self, code: ErrorCode | str, message: str) -> None:
         super().__init__(code, message)
         self.code = code
-        self.message = message
+        self.message = message.encode(errors="replace").decode()  # It may quote junk, and has to fit in JSON.
 
     def __str__(self) -> str:
         return self.message

@@ -1,8 +1,8 @@
 """What a job's stream carries. A job's log is its events, and all else about its run follows from them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from genq_protocol.errors import JobFailed
 from genq_protocol.sampling import Sampling
@@ -102,6 +102,12 @@ class End(Sampled):
     finish_reason: FinishReason | None = None
     error: Error | None = None
     usage: Usage
+
+    @model_validator(mode="after")
+    def _says_how(self) -> Self:
+        if not (self.finish_reason or self.error):
+            raise ValueError("it has neither a finish_reason nor an error")
+        return self
 
 
 Event = Started | Prefill | Reasoning | Content | ToolCalled | End

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -43,6 +44,15 @@ def test_an_outage_longer_than_the_lease_pauses_the_worker_and_costs_nothing(sta
         assert worker.gate.steps_begun <= stepper.MOST_UNREPORTED_STEPS + 10
     assert text + "".join(pieces) == generate(load(tiny), "Hi", LONG).text
     assert [event.worker for event in job.stream() if event.type == "started"] == [worker.name]
+
+
+def test_a_worker_that_starts_during_an_outage_waits_for_redis(start_server, connect):
+    server = start_server()
+    client, fleet = connect(server.url)
+    with ThreadPoolExecutor() as threads, server.down():
+        starting = threads.submit(fleet.start, writes="abc")
+        time.sleep(0.5)
+    assert client.submit("a").result(PATIENCE).worker == starting.result().name
 
 
 def test_a_full_redis_refuses_new_jobs_whole_and_still_lets_room_be_made(start_server, connect):

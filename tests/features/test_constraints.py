@@ -166,13 +166,14 @@ def test_tool_choice_forces_valid_calls(engines, style):
     [
         ("qwen3", '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'),
         ("llama3", '{"name": "clock", "parameters": {}}'),
+        ("harmony", " to=functions.clock<|message|>{}"),
     ],
 )
 def test_with_tools_and_a_schema_the_model_may_call_or_answer(chat_models, style, call):
     engine, answer = load(chat_models(style)), '{"name": "clock", "kind": "dog"}'
     called, answered = (
         generate(script(engine, written), user("Hi"), Sampling(json_schema=Pet), tools=TOOLS)
-        for written in (call, answer)
+        for written in (call, "<|channel|>final<|message|>" * (style == "harmony") + answer)
     )
     assert (called.calls, called.text, called.ending) == ([("clock", {})], "", "tool_calls")
     assert (answered.failed_calls, answered.text, answered.ending) == ([], answer, "stop")

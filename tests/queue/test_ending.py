@@ -2,9 +2,9 @@
 
 import pytest
 
-from genq import JobConflict, JobFailed, JobNotFound, Sampling
+from genq import JobConflict, JobFailed, JobNotFound, Request, Sampling
 from tests.support.engines import load, random_ids
-from tests.support.fleet import eventually, wait_for_text
+from tests.support.fleet import MODEL, eventually, wait_for_text
 
 
 def assert_all_blocks_free(worker):
@@ -181,3 +181,10 @@ def test_an_expired_job_is_gone_and_its_id_is_free(client, redis):
     eventually(lambda: redis.keys() == [b"rq:queues"])
     assert client.submit("b", job_id="brief").status() == "queued"
     assert client.jobs(group="g") == []
+
+
+@pytest.mark.parametrize("endpoint", ["redis-server"], indirect=True)
+def test_a_large_group_is_swept_from_its_queue_and_the_rest_keep_their_order(client, redis):
+    jobs = client.submit_many(Request(prompt="a", group="most" if n % 7 else "few") for n in range(3500))
+    assert client.cancel_group("most") == 3000
+    assert redis.lrange(f"rq:queue:genq:{MODEL}:normal", 0, -1) == [job.id.encode() for job in jobs[::7]]

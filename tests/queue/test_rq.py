@@ -6,12 +6,14 @@ import sys
 
 import pytest
 from redis import Redis
-from rq import Queue, SimpleWorker, Worker
-from rq.command import send_stop_job_command
+from rq import Callback, Queue, Retry, SimpleWorker, Worker
+from rq.command import send_shutdown_command, send_stop_job_command
 from rq.job import Job
 from rq.serializers import JSONSerializer
 from rq.suspension import resume, suspend
 
+from genq import JobFailed, JobNotFound
+from tests.support.engines import load
 from tests.support.fleet import MODEL, eventually
 
 pytestmark = pytest.mark.parametrize("endpoint", ["redis-server"], indirect=True)
@@ -91,3 +93,68 @@ def test_readers_learn_that_rq_ended_a_job(client, fleet, rq, tool):
         send_stop_job_command(job_id=job.id, **rq)
     assert job.result().finish_reason == "cancelled"
     eventually(lambda: not worker.engine.busy)
+
+
+def test_a_queued_job_that_rq_cancels_ends_and_expires_although_nobody_reads_it(client, fleet, rq):
+    suspend(rq["connection"])
+    job, other = client.submit("a"), client.submit("a")
+    Job.fetch(job.id, **rq).cancel()
+    other.cancel()
+    fleet.start(lease=0.4)
+    eventually(lambda: rq["connection"].ttl(f"rq:job:{job.id}") > 0)
+    assert job.result().finish_reason == "cancelled"
+
+
+def test_rq_requeue_runs_a_failed_job_afresh(client, fleet, rq, redis_url, tiny):
+    job = client.submit("a" * 100)
+    with fleet.start(load(tiny, max_context=50)), pytest.raises(JobFailed, match="too long"):
+        job.result()
+    command = ["requeue", "-u", redis_url, "--serializer", "json", "--queue", QUEUE, "--all"]
+    subprocess.run([sys.executable, "-m", "rq.cli", *command], check=True, capture_output=True)
+    assert job.status() == "queued" and rq["connection"].ttl(f"rq:job:{job.id}") == -1
+    fleet.start(writes="abc")
+    assert ("".join(job.text()), Job.fetch(job.id, **rq).return_value()["text"]) == ("abc", "abc")
+
+
+def test_rqs_shutdown_command_drains_the_worker(client, fleet, rq):
+    worker, job = fleet.start(writes="abc", gated=True, grace=60), client.submit("a")
+    worker.gate.wait_until_held()
+    eventually(lambda: rq["connection"].pubsub_channels("rq:pubsub:*"))
+    send_shutdown_command(rq["connection"], worker.name)
+    eventually(lambda: client.workers()[0].draining)
+    worker.gate.open()
+    assert job.result().text == "abc"
+    eventually(lambda: Worker.all(**rq) == [])
+
+
+def test_a_running_job_that_rq_deletes_is_dropped_and_leaves_nothing(client, fleet, rq):
+    worker, job = fleet.start(writes="abc", gated=True, lease=0.4), client.submit("a")
+    next(reader := job.stream())
+    Job.fetch(job.id, **rq).delete()
+    with pytest.raises(JobNotFound):
+        list(reader)
+    eventually(lambda: not worker.engine.busy)
+    eventually(
+        lambda: (
+            [key for key in rq["connection"].keys("*") if not re.match(rb"rq:(queues|workers|worker:[^:]*$)", key)]
+            == []
+        )
+    )
+
+
+def test_callbacks_retries_and_other_functions_are_never_run(client, fleet, rq, tmp_path):
+    queue, marker = Queue(QUEUE, **rq), tmp_path / "ran"
+    extras = {"on_success": Callback("this.s"), "on_failure": Callback("this.s"), "retry": Retry(3), "result_ttl": 70}
+    jobs = [
+        queue.enqueue("genq.generate", kwargs={"prompt": "Hi"}, **extras),
+        queue.enqueue("os.mkdir", str(marker), **extras),
+        Queue(QUEUE, connection=rq["connection"]).enqueue("os.mkdir", str(marker)),  # A pickle.
+        queue.enqueue("genq.generate", "Hi"),
+    ]
+    fleet.start(writes="abc")
+    good, *junk = (client.job(job.id) for job in jobs)
+    assert good.result().text == "abc" and 0 < rq["connection"].ttl(f"rq:job:{good.id}") <= 70
+    for job, reason in zip(junk, ["another function", "JSON serializer", "positional"], strict=True):
+        with pytest.raises(JobFailed, match=reason):
+            job.result()
+    assert not marker.exists() and "this" not in sys.modules

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import threading
 import zlib
 from collections import Counter
 
@@ -9,7 +10,7 @@ import pytest
 
 from genq import JobFailed, Request, Sampling
 from genq_protocol.request import LOW_PRIORITY_TURN
-from tests.support.engines import load, random_ids
+from tests.support.engines import PATIENCE, load, random_ids
 from tests.support.fleet import MODEL, eventually, wait_for_text
 from tests.support.models import save_tiny
 
@@ -211,3 +212,47 @@ def test_logs_are_json_with_ids_and_hold_no_text(client, capfd, fleet):
     assert {record["worker"] for record in records} == {worker.name}
     outcomes = {record["job_id"]: record["outcome"] for record in records if record["event"] == "job_left"}
     assert outcomes == {jobs[0].id: "stop", jobs[1].id: "failed"}
+
+
+@pytest.mark.parametrize(
+    "field", ["size", "submitted", "queued", "base", "crashes", "suspicion", "ran", "ttl", "format"]
+)
+def test_a_damaged_number_in_a_record_does_not_jam_the_queue(client, fleet, redis, field):
+    job = client.submit("a")
+    redis.hset(f"rq:job:{job.id}", f"genq_{field}", "junk")
+    fleet.start(writes="abc")
+    assert job.result().text == "abc"
+
+
+def test_a_huge_prompt_that_is_being_read_holds_up_no_other_job(client, fleet, tiny):
+    engine, released = load(tiny), threading.Event()
+    prepare = engine.prepare
+    engine.prepare = lambda job_id, *rest: (job_id != "huge" or released.wait(PATIENCE)) and prepare(job_id, *rest)
+    huge, small = client.submit("a" * 10**6, job_id="huge"), client.submit("a")
+    fleet.start(engine, writes="abc")
+    try:
+        assert small.result(PATIENCE).text == "abc"
+    finally:
+        released.set()
+    with pytest.raises(JobFailed, match="too long"):
+        huge.result()
+
+
+def test_a_suspect_runs_alone_until_it_has_passed_and_then_the_others_go_on(client, fleet, redis):
+    worker = fleet.start(writes="a" * 99, gated=True)
+    bystander = client.submit("a")
+    worker.gate.wait_until_held()
+    redis.set("rq:suspended", 1)
+    suspect = client.submit("a", priority="low")
+    redis.hset(f"rq:job:{suspect.id}", mapping={"genq_suspicion": 2, "genq_crashes": 2})
+    redis.delete("rq:suspended")
+    eventually(lambda: redis.hget(f"rq:job:{bystander.id}", "genq_role") == b"paused")
+    worker.gate.allow(20)
+    wait_for_text(suspect, "a" * 19)
+    assert [job.completion_tokens for job in worker.engine.scheduler.jobs] == [19, 1]
+    worker.gate.allow(14)
+    eventually(lambda: redis.hmget(f"rq:job:{suspect.id}", "genq_role", "genq_suspicion") == [None, None])
+    worker.gate.allow(5)
+    wait_for_text(bystander, "aa")
+    worker.gate.open()
+    assert [job.result().text for job in (bystander, suspect)] == ["a" * 99] * 2

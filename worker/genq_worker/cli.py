@@ -161,6 +161,6 @@ def worker(
 async def _try_redis(endpoint: Endpoint) -> None:
     store = Store(endpoint)
     try:
-        await check_redis(store)
+        check_redis(store.label, *await store.run("server"))
     finally:
         await store.close()

@@ -26,7 +26,7 @@ class Worker:
         self._store = Store(endpoint)
         self._watchdog = Watchdog(settings.step_timeout)
         self._roster = Roster(engine, self._watchdog, self._log)
-        link = Link(self._store, self._log, stall=settings.renewal_interval)
+        self._link = link = Link(self._store, self._log, stall=settings.renewal_interval)
         self._claimer = Claimer(settings, self._roster, link)
         self._reporter = Reporter(settings, self._roster, link)
         self._presence = Presence(settings, self._roster, link, self._log)
@@ -42,9 +42,7 @@ class Worker:
         channels, name, subscriptions = self._store.channels, self._settings.name, self._store.subscriptions
         queues = [channels["queued"] + queue for queue in self._settings.queues]
         try:
-            if not await check_redis(self._store):
-                self._log.info("redis_unchecked", reason="It does not answer INFO. Make sure that it evicts no keys.")
-            await self._store.run("heartbeat", **self._presence.heartbeat())
+            await self._register()
             with (
                 subscriptions.listen(queues, lambda *_: self._roster.has_room.ring()),
                 subscriptions.listen([channels["cancels"] + name], lambda *_: self._roster.has_news.ring()),
@@ -55,6 +53,17 @@ class Worker:
             self._roster.close()
             await self._store.close()
         self._log.info("worker_stopped")
+
+    async def _register(self) -> None:
+        """Redis may be away by the time that the model has loaded, and is waited for."""
+        while not self._stop_requested.is_set():
+            if (set_up := await self._link.attempt("server")) is None:
+                continue
+            is_checked = check_redis(self._store.label, *set_up)
+            if await self._link.attempt("heartbeat", **self._presence.heartbeat()):
+                if not is_checked:
+                    self._log.info("redis_unchecked", reason="It does not answer INFO. Make sure it evicts no keys.")
+                return
 
     async def _serve(self) -> None:
         async with asyncio.TaskGroup() as tasks:

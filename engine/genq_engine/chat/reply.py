@@ -34,6 +34,10 @@ class Reply:
     def is_in_answer(self) -> bool:
         return self._parser.region == CONTENT
 
+    @property
+    def is_calling(self) -> bool:
+        return self._parser.region == TOOL_CALLS
+
     def push(self, text: str) -> list[Piece]:
         text, self._undecided = self._undecided + text, ""
         if self.next_text == "undecided":
@@ -47,7 +51,7 @@ class Reply:
         """`is_whole` says that the model chose to end here. If not, an open call may lack some of its arguments."""
         if self.next_text != "marked":
             return [Text("content", self._undecided)]
-        ending = self.format.call_ending if is_whole and self._parser.region == TOOL_CALLS else ""
+        ending = self.format.call_ending if is_whole and self.is_calling else ""
         events = self._parser.feed(ending) + self._parser.finish()
         return [piece for event in events for piece in self._sort(event, is_whole)] + self._release_held()
 

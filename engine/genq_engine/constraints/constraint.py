@@ -59,10 +59,13 @@ class Constraint:
     def is_complete(self) -> bool:
         return bool(self._ways) and all(matcher.is_stopped() for matcher in self._ways.values())
 
-    def allowed(self) -> Bits:
+    def allowed(self) -> Bits | None:
+        """None allows every token."""
+        if not self._ways:  # A call that is as free as a thought may end with EOS.
+            return None if self._reply and self._reply.is_calling else self._while_free
         masks = [np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8) for matcher in self._ways.values()]
         _check(self._ways)
-        return reduce(np.bitwise_or, masks) if masks else self._while_free
+        return reduce(np.bitwise_or, masks)
 
     def take(self, *token_ids: int) -> None:
         """Call it before the reply sees the token."""
