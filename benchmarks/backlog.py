@@ -1,4 +1,4 @@
-"""The queue under a deep backlog, with a tiny model so that the queue is what is timed: `python -m benchmarks.backlog`."""
+"""The queue under a deep backlog, on a tiny model so that the queue is timed: `python -m benchmarks.backlog`."""
 
 import argparse
 import asyncio
@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from statistics import median
 
 import psutil
@@ -120,7 +121,7 @@ async def follow(url: str, model: str, streams: int) -> str:
                 while not (await asyncio.wait([reading], timeout=0.5))[0]:
                     connections = max(connections, sum(each["name"] == "reader" for each in redis.client_list()))
     assert reading.result() == [8] * streams
-    return f"One client read {streams:,} streams of 8 tokens, open at once, in {seconds[0]:.1f} s on {connections} connections."
+    return f"One client read {streams:,} open streams of 8 tokens in {seconds[0]:.1f} s, on {connections} connections."
 
 
 def time_takeover(model: str, tries: int = 5) -> str:
@@ -142,6 +143,25 @@ def time_takeover(model: str, tries: int = 5) -> str:
     )
 
 
+def time_huge_prompts(model: str) -> str:
+    """The longest that a stream pauses while the worker reads, templates and refuses a request at the size limit."""
+    huge = {
+        "60 MB of text": Request(prompt="word " * 12_000_000),
+        "two million ids": Request(prompt=[1] * 2_000_000),
+        "10,000 messages": Request(messages=[{"role": "user", "content": "word " * 100}] * 10_000),
+    }
+    rows = []
+    with local_redis() as url, Client(url, model=MODEL) as client, local_worker(url, model, *FLAGS[:4]):
+        for name, request in huge.items():
+            streaming = client.submit("Hi", sampling=Sampling(ignore_eos=True))
+            next(streaming.text())
+            list(client.as_completed(client.submit_many([request])))
+            streaming.cancel()
+            times = [event.elapsed for event in streaming.stream() if event.type == "content"]
+            rows.append([name, f"{max(later - earlier for earlier, later in pairwise(times)) * 1000:.0f} ms"])
+    return table(["Beside a request of", "A stream's longest pause"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.backlog", description=__doc__)
     parser.add_argument("--sizes", nargs="+", type=int, default=[10_000, 100_000])
@@ -156,6 +176,7 @@ def main() -> None:
         print(table(["Jobs queued", *(f"{size:,}" for size in options.sizes)], rows), flush=True)
         with local_redis() as url:
             print(asyncio.run(follow(url, model, options.streams)), flush=True)
+        print(time_huge_prompts(model), flush=True)
         if options.takeovers:
             print(time_takeover(model, options.takeovers))
 

@@ -47,6 +47,7 @@ class _NewJob(NamedTuple):
     id: str
     data: bytes
     fields: dict[str, str]
+    is_named: bool  # By the caller. A random id has no conflicts.
 
 
 class Submitter:
@@ -67,8 +68,9 @@ class Submitter:
                 raise JobConflict(f"Two different requests have the job id {job.id}.")
 
         batches = list(_in_batches(jobs))
-        for batch in batches[1:]:  # A conflict anywhere must stop the first batch too.
-            await self._send(batch, check_only=True)
+        # A conflict anywhere must stop the first batch too.
+        for named in _in_batches([job for batch in batches[1:] for job in batch if job.is_named]):
+            await self._send(named, check_only=True)
         unserved: set[str] = set()
         queued: list[str] = []
         for batch in batches:
@@ -87,7 +89,9 @@ class Submitter:
             raise ValueError("model: give a name to the client or the request, or set GENQ_MODEL")
         job_id = request.job_id or uuid.uuid4().hex
         fields = records.job_fields(job_id, model, request)
-        return _NewJob(job_id, fields.pop("data"), {name: str(value) for name, value in fields.items()})
+        return _NewJob(
+            job_id, fields.pop("data"), {name: str(value) for name, value in fields.items()}, bool(request.job_id)
+        )
 
     async def _send(self, batch: list[_NewJob], check_only: bool = False) -> list[str]:
         """Returns the models that nobody serves."""

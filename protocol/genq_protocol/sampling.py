@@ -26,6 +26,7 @@ _SAY_INSTEAD = {
     "one job for each answer, through submit_many": ("n", "best_of"),
     "it as a keyword of submit, beside sampling": ("think", "tools", "tool_choice"),
 }
+_OURS_FOR = {name: ours for ours, theirs in _SAY_INSTEAD.items() for name in theirs}
 
 
 class _EveryField(GenerateJsonSchema):
@@ -162,10 +163,8 @@ class Sampling(Input):
         if not isinstance(given, dict):
             return given
         settings = {name: value for name, value in given.items() if value is not None}
-        for name in settings.keys() - cls.model_fields.keys():
-            for ours, theirs in _SAY_INSTEAD.items():
-                if name in theirs:
-                    raise ValueError(f"Sampling has no {name}: use {ours}")
+        if foreign := settings.keys() & _OURS_FOR.keys():
+            raise ValueError(f"Sampling has no {min(foreign)}: use {_OURS_FOR[min(foreign)]}")
         return settings
 
     @model_validator(mode="after")

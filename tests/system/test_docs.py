@@ -24,7 +24,9 @@ def examples(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", ["README", "docs/client", "docs/sampling", "docs/worker", "docs/architecture"])
+@pytest.mark.parametrize(
+    "page", ["README", "docs/client", "docs/sampling", "docs/guarantees", "docs/worker", "docs/architecture"]
+)
 def test_the_python_examples_run(page, redis_url, capsys):
     code = examples(f"{page}.md")
     with Fleet(Endpoint.from_url(redis_url), SMOL) as fleet:

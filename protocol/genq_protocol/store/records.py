@@ -48,8 +48,8 @@ def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
         result_ttl=math.ceil(request.result_ttl),
         failure_ttl=math.ceil(request.result_ttl),
         connection=_UNUSED,
-        serializer=JSONSerializer,
     )
+    job.serializer = JSONSerializer  # As an argument it is checked against a protocol, which is a sixth of a submit.
     ours = {
         "genq_format": FORMAT,
         "genq_digest": hashlib.sha256(canonical).hexdigest()[:32],
