@@ -9,6 +9,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+import torch
+
 from genq import AsyncClient, RedisUnavailable, Request, Sampling
 from genq_worker.private_redis import find_server
 from tests.support.chats import TOOLS, save_chat_model
@@ -46,12 +48,14 @@ def make_requests(rng, count):
 
 
 def undisturbed(checkpoint, requests):
-    engine, outcomes = load(checkpoint, kv_cache_tokens=2**15), {}
-    engine.scheduler.pool.audit = lambda _sequences: None
+    threads = torch.get_num_threads()
+    engine, outcomes = load(checkpoint, kv_cache_tokens=2**15, threads=1), {}
+    engine.scheduler.pool.audit = lambda _sequences: None  # It would take most of the time.
     for first in range(0, len(requests), 64):
         for request in requests[first : first + 64]:
             engine.add(engine.prepare(request.job_id, request))
         outcomes |= drain(engine)
+    torch.set_num_threads(threads)
     return outcomes
 
 
