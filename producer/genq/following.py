@@ -82,10 +82,12 @@ class _Waiter:
                     return await call()
             except TimeoutError:
                 raise self.deadline.missed() from None
-            except RedisUnavailable:
+            except RedisUnavailable as error:
                 if self._store.closed or not self._store.ever_reached or time.monotonic() > give_up:
                     raise
-            await asyncio.sleep(min(_RETRY_DELAY, self.deadline.remaining()))
+                if self.deadline.left <= 0:
+                    raise TimeoutError(f"{self.deadline.missed()} {error}") from error
+            await asyncio.sleep(min(_RETRY_DELAY, self.deadline.left))
 
     async def read_log(self, job_id: str, first_seq: int) -> _Log:
         reply = await self.patiently(lambda: self._store.run("read", id=job_id, first=first_seq))
@@ -127,7 +129,8 @@ class _Cursor:
         events: list[Event] = []
         for entry in entries:
             event = parse_event(entry)
-            if event.seq > self._seq + 1:
+            is_rewritten = event.seq == self._seq and self._last_entry not in (None, entry)
+            if event.seq > self._seq + 1 or is_rewritten:
                 self.hear("", None)
                 break
             if event.seq > self._seq:

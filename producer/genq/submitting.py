@@ -115,7 +115,7 @@ class Submitter:
             except RedisUnavailable as error:
                 is_an_outage = time.monotonic() < give_up if self._store.ever_reached else tries == 1
                 if isinstance(error, RedisRefused) or self._store.closed or not is_an_outage:
-                    raise
+                    raise (error if tries == 1 else RedisUnavailable(str(error))) from None  # An earlier may have run.
             await asyncio.sleep(_RETRY_DELAY if tries > 1 else 0)
 
     async def _warn(self, models: set[str]) -> None:

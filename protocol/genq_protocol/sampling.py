@@ -10,7 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from genq_protocol import limits
 from genq_protocol.prompts import AnyPrompt
-from genq_protocol.schema import Input, JsonObject, Text, TokenId
+from genq_protocol.schema import ENCODABLE, Input, JsonObject, TokenId
 from genq_protocol.tools import small_enough
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
@@ -53,10 +53,10 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 _NotNegative = Annotated[float, Field(ge=0)]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _Window = Annotated[int, Field(ge=-1, lt=2**31)]
-_Phrase = Annotated[Text, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+_Phrase = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH), ENCODABLE]
 _TokenIds = Annotated[list[TokenId], Field(max_length=limits.MAX_TOKEN_IDS, fail_fast=True)]
 _TopN = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
-_Grammar = Annotated[Text, Field(min_length=1, max_length=limits.MAX_GRAMMAR_BYTES)]
+_Grammar = Annotated[str, Field(min_length=1, max_length=limits.MAX_GRAMMAR_BYTES), ENCODABLE]
 
 
 class Sampling(Input):

@@ -48,7 +48,8 @@ def _check_depth(value: object, allowed: int) -> None:
             _check_depth(child, allowed - 1)
 
 
-Text = Annotated[str, AfterValidator(_encodable)]
-Name = Annotated[Text, Field(min_length=1, max_length=256)]
+ENCODABLE = AfterValidator(_encodable)  # After any length, or the message would count items and not characters.
+Text = Annotated[str, ENCODABLE]
+Name = Annotated[str, Field(min_length=1, max_length=256), ENCODABLE]
 JsonObject = Annotated[dict[str, Any], AfterValidator(plain_json)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]

@@ -1,5 +1,6 @@
 """A real Redis that restarts, stalls, loses replies or writes, fills up, or is set up in other ways."""
 
+import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -70,10 +71,36 @@ def test_a_full_redis_refuses_new_jobs_whole_and_still_lets_room_be_made(start_s
     assert server.redis.keys() == [b"rq:queues"]
 
 
+def test_a_backlog_cannot_fill_redis_so_far_that_it_never_drains(start_server, connect):
+    server = start_server()
+    client, fleet = connect(server.url)
+    fleet.start(writes="abc")
+    server.redis.set("rq:suspended", 1)
+    server.redis.config_set("maxmemory", server.redis.info("memory")["used_memory"] + 2**23)
+    with pytest.raises(RedisUnavailable, match="out of memory"):
+        while True:
+            client.submit("a", sampling=Sampling(stop=[os.urandom(500).hex() for _ in range(16)]), result_ttl=0.01)
+    server.redis.delete("rq:suspended")
+    eventually(lambda: not any(queue.queued + queue.running for queue in client.queues()))
+
+
+def test_on_a_full_redis_jobs_can_be_cancelled_and_handed_back(start_server, connect):
+    server = start_server()
+    client, fleet = connect(server.url)
+    worker, jobs = fleet.start(writes="abc", gated=True), client.submit_many([Request(prompt="a")] * 2)
+    eventually(lambda: len(worker.engine.scheduler.jobs) == 2)
+    with server.full():
+        assert jobs[0].cancel() and jobs[0].result(PATIENCE).finish_reason == "cancelled"
+        worker.hand_back()
+        assert jobs[1].status() == "queued"
+    fleet.start(writes="abc")
+    assert jobs[1].result(PATIENCE).attempts == 1
+
+
 def test_a_submit_waits_out_a_restart_and_one_whose_reply_is_lost_makes_one_job(start_server, connect):
     server = start_server(*DURABLE)
     with LossyProxy(server) as proxy, Client(proxy.url, model=MODEL) as client:
-        proxy.lose(b"check_only")
+        proxy.lose(b'"check_only":false')
         assert (client.submit("a").status(), proxy.lost, client.queues()[0].queued) == ("queued", 1, 1)
     client, _ = connect(server.url)
     client.workers()
@@ -153,12 +180,40 @@ def test_a_worker_refuses_a_redis_that_could_drop_jobs(start_server, tiny, optio
         fleet.start()
 
 
+def test_a_redis_that_begins_to_evict_takes_no_more_jobs(start_server, connect):
+    server = start_server()
+    client, _ = connect(server.url)
+    server.redis.config_set("maxmemory", 2**30, "maxmemory-policy", "allkeys-lru")
+    with pytest.raises(RedisUnavailable, match="maxmemory-policy to noeviction"):
+        client.submit("a")
+
+
+def test_a_replica_is_named_as_the_cause(start_server, connect, tiny):
+    server = start_server()
+    client, _ = connect(server.url)
+    job = client.submit("a")
+    start_server("--bind", "127.0.0.1", "--port", str(port := free_port()), "--repl-diskless-sync-delay", "99")
+    server.redis.replicaof("127.0.0.1", port)
+    with pytest.raises(TimeoutError, match="Use its primary"):
+        job.result(0.1)
+    with pytest.raises(RedisUnavailable, match="Use its primary"), Fleet(Endpoint.from_url(server.url), tiny) as fleet:
+        fleet.start()
+
+
+def test_a_misspelt_url_option_is_named_and_its_value_is_not(tmp_path):
+    with pytest.raises(ValueError, match="pasword") as refusal:
+        Client(f"unix://{tmp_path}/nothing?pasword=s3cret")
+    assert "s3cret" not in str(refusal.value)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
-@pytest.mark.parametrize("rules", ["+@all -@dangerous ~genq:* ~rq:* &genq:* &rq:*", "+@all ~* resetchannels"])
+@pytest.mark.parametrize(
+    "rules", ["+@all -@dangerous +info ~genq:* ~rq:* &genq:* &rq:*", "+@all -info ~* resetchannels"]
+)
 def test_an_acl_user_works_and_a_wrong_password_is_never_shown(start_server, connect, capfd, rules):
     server = start_server()
     server.redis.execute_command("ACL", "SETUSER", "ann", "on", ">s3cret/pw", *rules.split())

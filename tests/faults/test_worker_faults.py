@@ -120,3 +120,26 @@ def test_a_job_that_harms_its_workers_fails_and_those_beside_it_finish(client, s
     assert {job.result().text for job in others} == {undisturbed}
     assert [worker.exitcode for worker in workers.started] == [-signal.SIGKILL if harm == "kills" else 1] * 4 + [None]
     assert server.immortal_keys() == []
+
+
+def test_a_suspect_that_lands_on_a_hung_worker_is_not_blamed(client, server, workers):
+    hung = workers.start(step_timeout=PATIENCE)
+    next(client.submit("Hi", sampling=LONG, job_id="hangs").text(idle_timeout=PATIENCE))
+    time.sleep(0.2)
+    server.redis.set("rq:suspended", 1)
+    suspect = client.submit("Hi", sampling=Sampling(max_tokens=1))
+    server.redis.hset(f"rq:job:{suspect.id}", "genq_suspicion", 3)
+    server.redis.delete("rq:suspended")
+    eventually(lambda: suspect.status() == "running")
+    time.sleep(0.3)
+    hung.kill()
+    workers.start(model="bystander")
+    eventually(lambda: suspect.status() != "running" != client.job("hangs").status())
+    assert [server.redis.hget(f"rq:job:{job_id}", "genq_suspicion") for job_id in (suspect.id, "hangs")] == [b"3", b"1"]
+
+
+def test_a_hang_that_holds_the_gil_still_ends_the_process(client, workers):
+    worker = workers.start(step_timeout=0.5)
+    client.submit("Hi", sampling=LONG, job_id="hogs")
+    worker.join(PATIENCE)
+    assert worker.exitcode == 1

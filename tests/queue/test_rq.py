@@ -14,7 +14,7 @@ from rq.suspension import resume, suspend
 
 from genq import JobFailed, JobNotFound
 from tests.support.engines import load
-from tests.support.fleet import MODEL, eventually
+from tests.support.fleet import MODEL, eventually, wait_for_text
 
 pytestmark = pytest.mark.parametrize("endpoint", ["redis-server"], indirect=True)
 
@@ -158,3 +158,49 @@ def test_callbacks_retries_and_other_functions_are_never_run(client, fleet, rq, 
         with pytest.raises(JobFailed, match=reason):
             job.result()
     assert not marker.exists() and "this" not in sys.modules
+
+
+@pytest.mark.parametrize("meddle", [Job.save, Job.cancel])
+def test_a_stale_rq_handle_cannot_undo_an_ending(client, fleet, rq, meddle):
+    handle = Queue(QUEUE, **rq).enqueue("genq.generate", kwargs={"prompt": "Hi"})
+    worker, job = fleet.start(writes="abc", gated=True), client.job(handle.id)
+    worker.gate.wait_until_held()
+    handle.save()
+    worker.gate.open()
+    result = job.result(60)
+    meddle(handle)
+    assert (job.status(), job.result(), result.attempts) == ("finished", result, 1)
+    assert rq["connection"].ttl(f"rq:job:{job.id}") > 0 and Queue(QUEUE, **rq).finished_job_registry.count == 1
+
+
+@pytest.mark.parametrize("before", ["finished and deleted", "running"])
+def test_an_id_that_rq_uses_again_starts_afresh(client, fleet, rq, before):
+    def enqueue(max_tokens):
+        kwargs = {"prompt": "Hi", "sampling": {"max_tokens": max_tokens}}
+        return Queue(QUEUE, **rq).enqueue("genq.generate", kwargs=kwargs, job_id="again")
+
+    worker, first, job = fleet.start(writes="abcdef", gated=True), enqueue(2), client.job("again")
+    worker.gate.allow(1)
+    wait_for_text(job, "a")
+    if before != "running":
+        worker.gate.open()
+        job.result()
+        first.delete()
+    enqueue(5)
+    worker.gate.open()
+    assert (job.result().text, "".join(job.text())) == ("abcde", "abcde")
+
+
+def test_a_reader_is_not_spliced_into_a_new_job_under_the_same_id(client, fleet, rq):
+    with fleet.start(writes="a", gated=True) as worker:
+        job = client.submit("a", job_id="again")
+        worker.gate.allow(1)
+        next(reader := job.text())
+        Job.fetch("again", **rq).delete()
+    worker = fleet.start(writes="zzzz", gated=True)
+    client.submit("b", job_id="again")
+    for count in range(1, 5):
+        worker.gate.allow(1)
+        wait_for_text(job, "z" * count)
+    with pytest.raises(JobFailed, match="no longer holds"):
+        next(reader)

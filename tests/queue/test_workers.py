@@ -246,9 +246,10 @@ def test_a_suspect_runs_alone_until_it_has_passed_and_then_the_others_go_on(clie
     suspect = client.submit("a", priority="low")
     redis.hset(f"rq:job:{suspect.id}", mapping={"genq_suspicion": 2, "genq_crashes": 2})
     redis.delete("rq:suspended")
-    eventually(lambda: redis.hget(f"rq:job:{bystander.id}", "genq_role") == b"paused")
+    eventually(lambda: suspect.status() == "running" and worker.service._roster.trial)
     worker.gate.allow(20)
     wait_for_text(suspect, "a" * 19)
+    assert redis.hget(f"rq:job:{bystander.id}", "genq_role") == b"paused"
     assert [job.completion_tokens for job in worker.engine.scheduler.jobs] == [19, 1]
     worker.gate.allow(14)
     eventually(lambda: redis.hmget(f"rq:job:{suspect.id}", "genq_role", "genq_suspicion") == [None, None])

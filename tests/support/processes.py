@@ -1,5 +1,6 @@
 """Workers in processes of their own. They fork from a server that has imported torch, and so start in a moment."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -9,7 +10,7 @@ from contextlib import ExitStack
 
 from genq_protocol.store import Endpoint
 from genq_worker.logs import make_logger
-from genq_worker.process import serve_until_signalled
+from genq_worker.process import serve_and_exit
 from genq_worker.service import Worker
 from genq_worker.settings import WorkerSettings
 from tests.support.engines import PATIENCE, load
@@ -20,7 +21,7 @@ FORKS.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llam
 
 
 def misbehave(engine, step_seconds):
-    """Steps take a while. One that includes a job with the id `kills...` or `hangs...`, past its fifth token, does."""
+    """Steps take a while. A job past its fifth token does as its id says: `kills`, `hangs` or `hogs`."""
     forward = engine.runner.forward
 
     def troubled(work):
@@ -30,6 +31,8 @@ def misbehave(engine, step_seconds):
                 os.kill(os.getpid(), signal.SIGKILL)
             if job.id.startswith("hangs"):
                 time.sleep(3600)
+            if job.id.startswith("hogs"):
+                ctypes.PyDLL(None).sleep(3600)  # With the GIL held.
         return forward(work)
 
     engine.runner.forward = troubled
@@ -39,7 +42,7 @@ def misbehave(engine, step_seconds):
 def _work(url, checkpoint, step_seconds, engine_settings, settings):
     engine = misbehave(load(checkpoint, threads=1, **engine_settings), step_seconds)
     log = make_logger()
-    serve_until_signalled(Worker(engine, Endpoint.from_url(url), WorkerSettings(**settings), log), log)
+    serve_and_exit(Worker(engine, Endpoint.from_url(url), WorkerSettings(**settings), log), log)
 
 
 class Processes(ExitStack):

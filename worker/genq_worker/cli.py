@@ -1,6 +1,8 @@
 """`genq run` and `genq worker`."""
 
 import asyncio
+import os
+import signal
 import sys
 from typing import Annotated, Any
 
@@ -15,7 +17,7 @@ from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint, Store
 from genq_worker.embedded import embedded
 from genq_worker.loading import load_engine
 from genq_worker.logs import make_logger
-from genq_worker.process import serve_until_signalled
+from genq_worker.process import serve_and_exit
 from genq_worker.redis_check import check_redis
 from genq_worker.settings import WorkerSettings
 
@@ -138,9 +140,11 @@ def worker(
     settings = WorkerSettings(
         model=TypeAdapter(Name).validate_python(name or model), grace=grace, step_timeout=step_timeout
     )
-    asyncio.run(_try_redis(endpoint))  # Before the model, which may take minutes to load.
-    log = make_logger()
-    log.info("model_loading", worker=settings.name, model=model)
+    log = make_logger().bind(worker=settings.name)
+    if doubt := asyncio.run(_try_redis(endpoint)):  # Before the model, which may take minutes to load.
+        log.warning("redis_doubtful", reason=doubt)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until it serves, it has nothing to hand back.
+    log.info("model_loading", model=model)
     engine = load_engine(
         model,
         quiet=True,
@@ -155,12 +159,12 @@ def worker(
     )
     from genq_worker.service import Worker
 
-    serve_until_signalled(Worker(engine, endpoint, settings, log), log.bind(worker=settings.name))
+    serve_and_exit(Worker(engine, endpoint, settings, log), log)
 
 
-async def _try_redis(endpoint: Endpoint) -> None:
+async def _try_redis(endpoint: Endpoint) -> str | None:
     store = Store(endpoint)
     try:
-        check_redis(store.label, *await store.run("server"))
+        return check_redis(store.label, await store.run("server"))
     finally:
         await store.close()

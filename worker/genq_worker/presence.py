@@ -32,11 +32,16 @@ class Presence:
         self._changed.ring()
 
     async def run(self) -> None:
-        registered = True
+        registered, was_full = True, False
         while registered:
             await self._changed.wait(self._settings.renewal_interval)
             registered = not self._stopping
-            now = await self._link.attempt("heartbeat", **self.heartbeat())
+            now, is_full = await self._link.attempt("heartbeat", **self.heartbeat()) or (None, was_full)
+            if is_full and not was_full:
+                self._log.warning(
+                    "redis_full", reason="Jobs wait until it has memory. Raise maxmemory, or delete jobs."
+                )
+            was_full = is_full
             # After an outage every lease has lapsed, and their owners need a moment to renew them.
             if now and self._link.uptime > self._settings.lease:
                 await self._reap(now)

@@ -1,10 +1,11 @@
 """Runs a worker as the whole of its process."""
 
 import asyncio
+import faulthandler
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from structlog.typing import FilteringBoundLogger
 
@@ -13,22 +14,29 @@ if TYPE_CHECKING:
 
 # A step gives up the GIL hundreds of times, and waits this long for it each time that a template is being rendered.
 _GIL_TURN = 0.0002
+_BACKSTOP_MARGIN = 5
 
 
-def serve_until_signalled(worker: "Worker", log: FilteringBoundLogger) -> None:
-    """Returns once the worker has drained. If it fails, the process ends with status 1."""
+def serve_and_exit(worker: "Worker", log: FilteringBoundLogger) -> NoReturn:
+    """The status is 0 once the worker has drained, and 1 if it fails."""
 
-    async def serve() -> None:
+    async def serve() -> NoReturn:
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signal_number, worker.request_stop)
-        await worker.run()
-        for signal_number in (signal.SIGINT, signal.SIGTERM):  # One more, on the way out, must not spoil the status.
-            asyncio.get_running_loop().remove_signal_handler(signal_number)
-            signal.signal(signal_number, signal.SIG_IGN)
+        _put_off_backstop(worker.settings.step_timeout + _BACKSTOP_MARGIN)
+        # An ordinary exit would wait for any thread that is stuck.
+        try:
+            await worker.run()
+        except ExceptionGroup:
+            log.exception("worker_failed")
+            os._exit(1)
+        os._exit(0)
 
     sys.setswitchinterval(_GIL_TURN)
-    try:
-        asyncio.run(serve())
-    except ExceptionGroup:
-        log.exception("worker_failed")
-        os._exit(1)  # An ordinary exit would wait for a thread that is stuck.
+    asyncio.run(serve())
+
+
+def _put_off_backstop(seconds: float) -> None:
+    """Code that hangs while it holds the GIL stops the watchdog too. This needs no GIL, and exits with 1."""
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    asyncio.get_running_loop().call_later(1, _put_off_backstop, seconds)

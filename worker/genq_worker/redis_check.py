@@ -5,17 +5,21 @@ import re
 from genq_protocol import RedisUnavailable
 
 
-def check_redis(label: str, memory: bytes, cluster: bytes) -> bool:
-    """Judge what server.lua returned. Raises `RedisUnavailable` with the fix, or is False if Redis would not say."""
-    if b"cluster_enabled:1" in cluster:
+def check_redis(label: str, info: bytes) -> str | None:
+    """Judge what server.lua returned. Raises `RedisUnavailable` with the fix, or returns a lesser doubt."""
+    said = dict(re.findall(r"^(\w+):(\S+)", info.decode(errors="replace"), re.MULTILINE))
+    if said.get("cluster_enabled") == "1":
         raise RedisUnavailable(
             f"Redis at {label} is a Redis Cluster, where a job cannot be moved in one atomic step. "
             "Use a single server, with cluster-enabled no."
         )
-    policy = re.search(r"maxmemory_policy:(\S+)", memory.decode())
-    if policy and policy[1] != "noeviction":
+    if said.get("role") == "slave":
+        raise RedisUnavailable(f"Redis at {label} is a replica. Use its primary.")
+    if (policy := said.get("maxmemory_policy")) not in (None, "noeviction"):
         raise RedisUnavailable(
-            f"Redis at {label} has the maxmemory-policy {policy[1]}, so it may drop jobs or their results. "
+            f"Redis at {label} has the maxmemory-policy {policy}, so it may drop jobs or their results. "
             "Run CONFIG SET maxmemory-policy noeviction, and put the same in its configuration."
         )
-    return bool(policy)
+    if not policy:
+        return "It does not answer INFO. Give the user +info, or make sure that its maxmemory-policy is noeviction."
+    return "It has appendonly off, so a restart of Redis loses jobs." if said.get("aof_enabled") == "0" else None

@@ -36,7 +36,9 @@ class Reporter:
         roster, began = self._roster, time.monotonic()
         # Newest first: each job that is handed back goes in front of the one before.
         assignments = list(reversed(roster.assignments.values()))
-        reports = [assignment.report(roster.trial.role_of(assignment)) for assignment in assignments]
+        reports = [
+            assignment.report(roster.trial.role_of(assignment) if roster.trial else "") for assignment in assignments
+        ]
         renewing = began >= self._next_renewal
         verdicts = await self._link.attempt(
             "report",
@@ -49,15 +51,15 @@ class Reporter:
         if renewing:
             self._next_renewal = began + self._settings.renewal_interval
         for assignment, report, verdict in zip(assignments, reports, verdicts, strict=True):
-            if roster.assignments.get(assignment.id) is not assignment:
+            if roster.assignments.get(assignment.id) is not assignment or verdict == b"full":
                 continue
             if verdict in (b"done", b"lost"):
-                roster.dismiss(assignment, report.ending if verdict == b"done" else "lost")
+                roster.dismiss(assignment, report.ending if verdict == b"done" else "taken")
                 continue
             if not report.ending:  # A report whose ending was refused wrote nothing.
                 assignment.confirm(report)
-                if roster.trial.is_passed_by(assignment, report):
+                if roster.trial and roster.trial.note_stored(assignment, report):
                     roster.end_trial()
             if verdict == b"cancel":
                 roster.stop(assignment, "cancelled")
-        return True
+        return b"full" not in verdicts

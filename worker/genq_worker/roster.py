@@ -29,7 +29,7 @@ class Roster:
         self.has_news = Bell()
         self.has_room = Bell()
         self.stepper = Stepper(engine, self.has_news.ring, watchdog)
-        self.trial = Trial(engine)
+        self.trial: Trial | None = None
         self.claims_made = 0  # Every job that those calls gave this worker has been admitted.
         self._preparer = Preparer(engine, watchdog, log)
         self._slow_starts: dict[asyncio.Task[None], Assignment] = {}
@@ -38,18 +38,19 @@ class Roster:
     async def admit(self, claimed: list[Assignment]) -> None:
         for assignment in claimed:
             if earlier := self.assignments.get(assignment.id):  # It was taken from us, and we have it again.
-                self.dismiss(earlier, "lost")
+                self.dismiss(earlier, "taken")
             self.assignments[assignment.id] = assignment
-            if assignment.claim.is_suspect:
-                self._log.warning("job_on_trial", job_id=assignment.id, crashes=assignment.claim.crashes)
-                self.trial.begin(assignment)
+        if (suspect := claimed[0]).claim.is_suspect:  # It comes by itself.
+            self._log.warning("job_on_trial", job_id=suspect.id, crashes=suspect.claim.crashes)
+            self.trial = Trial(self.engine, self.stepper, suspect)
+            self._start_later(suspect)
+            self.has_news.ring()
+            return
         for assignment, outcome in zip(claimed, await self._preparer.prepare_quick(claimed), strict=True):
             if outcome:
                 self._start(assignment, outcome)
             else:
-                self._slow_starts[task := asyncio.create_task(self._start_when_ready(assignment))] = assignment
-                task.add_done_callback(self._slow_starts.pop)
-                task.add_done_callback(lambda _: self.has_room.ring())
+                self._start_later(assignment)
 
     @property
     def preparing(self) -> Collection[Assignment]:
@@ -59,7 +60,7 @@ class Roster:
         """The engine's room, less what the jobs still being prepared will take."""
         room = self.engine.room(priority)
         preparing = sum(PRIORITIES.index(each.priority) <= PRIORITIES.index(priority) for each in self.preparing)
-        return room._replace(jobs=0 if self.trial.suspect else room.jobs - preparing)
+        return room._replace(jobs=0 if self.trial else room.jobs - preparing)
 
     def room_for_images(self, priority: Priority) -> int:
         return _MOST_ENCODING - sum(bool(each.claim.images) for each in self.preparing if each.priority == priority)
@@ -102,7 +103,7 @@ class Roster:
         assignment.dismissed = True
         self.engine.cancel(assignment.id)
         self.collect()  # Discards its last updates before the id can be claimed again.
-        if assignment is self.trial.suspect:
+        if self.trial and assignment is self.trial.suspect:
             self.end_trial()
         self.endings[outcome] += 1
         self.has_room.ring()
@@ -110,7 +111,9 @@ class Roster:
         self._log.info("job_left", job_id=assignment.id, outcome=outcome, **error, **dict(assignment.usage))
 
     def end_trial(self) -> None:
-        self.trial.end()
+        if self.trial:
+            self.trial.end()
+        self.trial = None
         self.stepper.wake()
         self.has_room.ring()
 
@@ -122,8 +125,16 @@ class Roster:
             task.cancel()
         self._preparer.close()
 
+    def _start_later(self, assignment: Assignment) -> None:
+        self._slow_starts[task := asyncio.create_task(self._start_when_ready(assignment))] = assignment
+        task.add_done_callback(self._slow_starts.pop)
+        task.add_done_callback(lambda _: self.has_room.ring())
+
     async def _start_when_ready(self, assignment: Assignment) -> None:
-        self._start(assignment, await self._preparer.prepare_slow(assignment))
+        if self.trial:
+            await self.trial.may_begin.wait()
+        if not assignment.is_over:
+            self._start(assignment, await self._preparer.prepare_slow(assignment))
 
     def _start(self, assignment: Assignment, job: Job | JobFailed) -> None:
         if assignment.is_over:

@@ -17,11 +17,13 @@ from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
 from genq_worker.watchdog import Watchdog
 
+_HAND_BACK_PATIENCE = 3.0  # With the default grace, within the 30 s that orchestrators usually allow.
+
 
 class Worker:
     def __init__(self, engine: Engine, endpoint: Endpoint, settings: WorkerSettings, log: FilteringBoundLogger) -> None:
         self.ready = asyncio.Event()
-        self._settings = settings
+        self.settings = settings
         self._log = log.bind(worker=settings.name)
         self._store = Store(endpoint)
         self._watchdog = Watchdog(settings.step_timeout)
@@ -39,10 +41,11 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until asked to stop. If a loop fails it raises, and the jobs' leases lapse."""
-        channels, name, subscriptions = self._store.channels, self._settings.name, self._store.subscriptions
-        queues = [channels["queued"] + queue for queue in self._settings.queues]
+        channels, name, subscriptions = self._store.channels, self.settings.name, self._store.subscriptions
+        queues = [channels["queued"] + queue for queue in self.settings.queues]
         try:
-            await self._register()
+            if not await self._register():
+                return
             with (
                 subscriptions.listen(queues, lambda *_: self._roster.has_room.ring()),
                 subscriptions.listen([channels["cancels"] + name], lambda *_: self._roster.has_news.ring()),
@@ -54,16 +57,14 @@ class Worker:
             await self._store.close()
         self._log.info("worker_stopped")
 
-    async def _register(self) -> None:
-        """Redis may be away by the time that the model has loaded, and is waited for."""
+    async def _register(self) -> bool:
+        """Redis may be away by the time that the model has loaded, and is waited for. False if told to stop first."""
         while not self._stop_requested.is_set():
-            if (set_up := await self._link.attempt("server")) is None:
-                continue
-            is_checked = check_redis(self._store.label, *set_up)
-            if await self._link.attempt("heartbeat", **self._presence.heartbeat()):
-                if not is_checked:
-                    self._log.info("redis_unchecked", reason="It does not answer INFO. Make sure it evicts no keys.")
-                return
+            if (info := await self._link.attempt("server")) is not None:
+                check_redis(self._store.label, info)
+                if await self._link.attempt("heartbeat", **self._presence.heartbeat()):
+                    return True
+        return False
 
     async def _serve(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -72,21 +73,24 @@ class Worker:
             tasks.create_task(self._presence.run(), name="heartbeat")
             claiming = tasks.create_task(self._claimer.run(), name="claim")
             reporting = tasks.create_task(self._reporter.run(), name="report")
-            self._log.info("worker_ready", model=self._settings.model, redis=self._store.label)
+            self._log.info("worker_ready", model=self.settings.model, redis=self._store.label)
             self.ready.set()
 
             await self._stop_requested.wait()
-            self._log.info("worker_draining", jobs=len(self._roster.assignments), grace=self._settings.grace)
+            self._log.info("worker_draining", jobs=len(self._roster.assignments), grace=self.settings.grace)
             self._presence.announce_draining()
             self._claimer.stop()
             await claiming
             self._reporter.stop_when_empty()
             impatient = tasks.create_task(self._out_of_grace.wait(), name="grace")
-            await asyncio.wait([reporting, impatient], timeout=self._settings.grace, return_when="FIRST_COMPLETED")
+            await asyncio.wait([reporting, impatient], timeout=self.settings.grace, return_when="FIRST_COMPLETED")
             self._roster.stepper.stop()
             self._roster.hand_back()
-            # If Redis is away for longer than a lease, the jobs come back without our help.
-            await asyncio.wait([reporting], timeout=self._settings.lease)
+            await asyncio.wait([reporting], timeout=_HAND_BACK_PATIENCE)
+            if held := list(self._roster.assignments):
+                self._log.warning(
+                    "jobs_not_handed_back", job_ids=held, reason="They come back when their leases lapse."
+                )
             impatient.cancel()
             reporting.cancel()
             self._presence.stop()

@@ -15,6 +15,7 @@ MOST_UNREPORTED_STEPS = 256
 class Stepper:
     def __init__(self, engine: Engine, after_step: Callable[[], None], watchdog: Watchdog) -> None:
         self.steps = 0
+        self.is_stepping = False
         self._reported_steps = 0
         self._engine = engine
         self._after_step = after_step
@@ -46,9 +47,10 @@ class Stepper:
     def _step_until_stopped(self, loop: asyncio.AbstractEventLoop) -> None:
         while not self._stopping:
             if self._engine.busy and self.steps - self._reported_steps < MOST_UNREPORTED_STEPS:
+                self.is_stepping = True
                 with self._watchdog.watching("A step of the engine"):
                     self._engine.step()
-                self.steps += 1
+                self.steps, self.is_stepping = self.steps + 1, False
                 loop.call_soon_threadsafe(self._after_step)
             else:
                 self._has_work.wait()

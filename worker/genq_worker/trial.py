@@ -1,32 +1,42 @@
 """A job that has been on several workers that died is run alone for a while, so that another death is its own."""
 
+import asyncio
+
 from genq_engine import Engine
 from genq_worker.assignment import Assignment, Report
+from genq_worker.stepper import Stepper
 
 
 class Trial:
-    """The worker's other jobs are paused meanwhile, and it claims no more."""
+    """The worker's other jobs are paused meanwhile, and it claims no more.
 
-    def __init__(self, engine: Engine) -> None:
-        self.suspect: Assignment | None = None
-        self._engine = engine
-        self._tokens_to_pass = 0
+    The suspect is touched only while Redis has it down as on trial, and the others only while it does not.
+    """
 
-    def begin(self, suspect: Assignment) -> None:
+    def __init__(self, engine: Engine, stepper: Stepper, suspect: Assignment) -> None:
         self.suspect = suspect
+        self.may_begin = asyncio.Event()
+        self._engine = engine
+        self._stepper = stepper
+        self._others_have_stopped = False
         # It resumes near the token that may have done the harm. Doubling catches one that does it later.
         self._tokens_to_pass = suspect.usage.completion_tokens + (8 << suspect.claim.crashes)
-        self._engine.run_only(suspect.id)
+        engine.run_only(suspect.id)
 
     def role_of(self, assignment: Assignment) -> str:
-        if assignment is self.suspect:
-            return "trial" if assignment.usage.completion_tokens < self._tokens_to_pass else ""
-        return "paused" if self.suspect else ""
+        self._others_have_stopped |= not self._stepper.is_stepping  # Their last step may be one that hangs.
+        if not self._others_have_stopped:
+            return "paused" if assignment is self.suspect else ""
+        if assignment is not self.suspect:
+            return "paused"
+        return "trial" if assignment.usage.completion_tokens < self._tokens_to_pass else ""
 
-    def is_passed_by(self, assignment: Assignment, stored: Report) -> bool:
-        """Only once Redis knows, or the suspect could be blamed for what the others do."""
-        return assignment is self.suspect and not stored.role
+    def note_stored(self, assignment: Assignment, report: Report) -> bool:
+        """Returns whether the suspect is now cleared."""
+        if assignment is self.suspect and report.role == "trial":
+            self.may_begin.set()
+        return assignment is self.suspect and not report.role and self.may_begin.is_set()
 
     def end(self) -> None:
-        self.suspect = None
+        self.may_begin.set()
         self._engine.run_only(None)

@@ -8,7 +8,7 @@ from importlib.resources import files
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from redis import AuthenticationError, OutOfMemoryError, RedisError, ResponseError
+from redis import AuthenticationError, OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
 from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
 from redis.asyncio.connection import parse_url
 from redis.commands.core import AsyncScript
@@ -47,6 +47,10 @@ class Endpoint:
             )
         label = parts.get("path") or f"{parts.get('host', 'localhost')}:{parts.get('port', 6379)}"
         parts = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT} | parts
+        try:
+            BlockingConnectionPool(**parts).make_connection()  # It connects to nothing yet.
+        except (TypeError, RedisError) as error:
+            raise ValueError(f"The Redis URL has an option that is not valid: {error}") from None
         return cls(label, lambda **required: BlockingConnectionPool(**parts | required))
 
 
@@ -102,6 +106,10 @@ class Store:
         reason = str(error).partition(", with args beginning with")[0]
         if isinstance(error, OutOfMemoryError) or "OOM command not allowed" in reason:
             return RedisRefused(f"Redis at {self.label} is out of memory. Raise its maxmemory, or delete some jobs.")
+        if isinstance(error, ReadOnlyError) or "read only replica" in reason:
+            return RedisRefused(f"Redis at {self.label} is a read-only replica. Use its primary.")
+        if isinstance(error, AuthenticationError):
+            reason += " The URL takes them as redis://user:password@host."
         if isinstance(error, ResponseError | AuthenticationError):
             return RedisRefused(f"Redis at {self.label} refused the call: {reason}")
         return RedisUnavailable(f"Redis at {self.label} is unavailable: {reason}")
@@ -113,6 +121,8 @@ class Store:
 
     def _source(self, script: str) -> str:
         lua = files(__package__) / "lua"
+        if script == "server":
+            return (lua / "server.lua").read_text()
         constants = {
             "KEY": _lua_table(layout.KEYS),
             "CHANNEL": _lua_table(self.channels),

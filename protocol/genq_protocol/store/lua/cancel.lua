@@ -1,8 +1,6 @@
 -- Cancel jobs, and with `call.delete` remove them too.
 -- Returns {{for each: 1 if this call stopped it, 0 if something else had, -1 if it is unknown}, queues to sweep}.
 
-allow_when_full()  -- This is how room is made.
-
 local function cancel(job)
     if job.ended then return 0 end
     if has_live_owner(job) then

@@ -4,8 +4,7 @@
 local LOOK_AHEAD = 2000  -- Entries that one call will pass over or clear away.
 local COURTESY = 100  -- How long a new job is left for a less busy worker.
 
-refuse_if_full()
-if redis.call('EXISTS', KEY.suspended) == 1 then return {0, {}} end
+if is_full or redis.call('EXISTS', KEY.suspended) == 1 then return {0, {}} end
 
 local running = redis.call('SCARD', KEY.worker .. call.worker .. ':executions')
 
@@ -24,13 +23,12 @@ local function survey(queue)
 end
 
 local function take(job, is_suspect)
-    release(job)  -- If RQ's own enqueue was given the id of a running job.
     local execution = job.id .. ':' .. call.execution
     redis.call('LREM', KEY.queue .. job.queue, 1, job.id)
     redis.call('ZREM', KEY.deadlines, job.id)
     redis.call('PERSIST', job.key)
     set_status(job, 'started', 'started_at')
-    set(job, {execution = call.execution, claimed = now, role = is_suspect and 'trial', submitted = job.submitted or now})
+    set(job, {execution = call.execution, claimed = now, role = is_suspect and 'paused'})
     redis.call('HSET', job.key, 'worker_name', call.worker)
     redis.call('ZADD', KEY.leases, now + call.lease, job.id)
     -- RQ fails a started job whose score has passed. Ours are put back when their lease does instead.

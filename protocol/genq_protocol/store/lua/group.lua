@@ -1,6 +1,5 @@
 -- One page of a group's jobs. Returns {the next cursor, {{creation time, id}, ...}}.
 
-allow_when_full()
 local page = redis.call('ZSCAN', KEY.group .. call.group, call.cursor, 'COUNT', 1000)
 local members = {}
 for index = 1, #page[2], 2 do

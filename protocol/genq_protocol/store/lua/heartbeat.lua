@@ -1,7 +1,6 @@
 -- Register a worker with RQ for `call.lifetime` more, or with a lifetime of 0 take it off the books.
--- Returns the time.
+-- Returns {the time, 1 if Redis is full}.
 
-refuse_if_full()
 local key = KEY.worker .. call.worker
 local membership = call.lifetime > 0 and 'SADD' or 'SREM'
 for name, value in pairs(call.fields) do redis.call('HSET', key, name, value) end
@@ -24,4 +23,4 @@ for _, execution in ipairs(redis.call('SMEMBERS', key .. ':executions')) do
         redis.call('SREM', key .. ':executions', execution)
     end
 end
-return now
+return {now, is_full and 1 or 0}

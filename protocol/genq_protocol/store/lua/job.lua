@@ -1,4 +1,4 @@
--- A job's record and its transitions. This file comes before every other script.
+-- A job's record and its transitions. This file comes before every other script but server.lua.
 -- Times are milliseconds on Redis's clock; `call.stamp` is the caller's time, in the form RQ displays.
 
 local call = cjson.decode(ARGV[1])
@@ -8,6 +8,7 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 -- Our fields live in RQ's job hash, with "genq_" before these names.
 local WORDS = {
     'digest', 'group', 'fingerprint',
+    'final',      -- the status that it ended with
     'execution',  -- names the current claim: only its holder may write to the log
     'role',       -- 'trial' while it runs alone as a suspect, and 'paused' while another job does
 }
@@ -31,9 +32,10 @@ for _, name in ipairs(NUMBERS) do STORED[#STORED + 1] = 'genq_' .. name end
 local function number(value) return tonumber(value or 0) or 0 end
 
 -- A full Redis refuses a script's first write if that kind of write can take memory, and lets all later ones through.
--- Each of these is such a first write, and changes nothing.
-local function refuse_if_full() redis.call('SET', KEY.nothing, '', 'XX') end
-local function allow_when_full() redis.call('DEL', KEY.nothing) end
+-- So each script learns here, by writes that change nothing, whether Redis is full, and is then free to finish.
+local is_full = type(redis.pcall('SET', KEY.nothing, '', 'XX')) == 'table'
+redis.call('DEL', KEY.nothing)
+local OUT_OF_MEMORY = 'OOM command not allowed'
 
 -- Everyone who listens also polls, so a user who may not publish is only slower.
 local function announce(channel, message) redis.pcall('PUBLISH', channel, message) end
@@ -134,7 +136,7 @@ end
 local function open(job)
     set(job, {base = last_seq(job), submitted = now})
     if job.ended then
-        set(job, {ended = false, fingerprint = false, crashes = false, suspicion = false, ran = false})
+        set(job, {ended = false, final = false, fingerprint = false, crashes = false, suspicion = false, ran = false})
         redis.call('HDEL', job.key, 'started_at', 'ended_at', 'worker_name')
         redis.call('PERSIST', job.key)
         leave_registries(job)
@@ -154,20 +156,24 @@ local function release(job)
     set(job, {execution = false, claimed = false, role = false})
 end
 
+local function file_away(job)
+    local expiry = job.ended + job.ttl
+    enter(KEY[job.final] .. job.queue, job, expiry / 1000)
+    if job.group then enter(KEY.group .. job.group, job, expiry / 1000) end
+    for _, prefix in ipairs({KEY.job, KEY.log, KEY.results}) do
+        redis.call('PEXPIREAT', prefix .. job.id, expiry)
+    end
+end
+
 -- Follows the end event. `status` is RQ's name, which is also that of its registry.
 local function close(job, status, outcome)
-    local ttl = job.ttl
     release(job)
     set_status(job, status, 'ended_at')
-    set(job, {ended = now})
+    set(job, {ended = now, final = status})
     redis.call('ZREM', KEY.deadlines, job.id)
     redis.call('DEL', KEY.cancel .. job.id)
     if outcome and #outcome > 0 then redis.call('XADD', KEY.results .. job.id, '*', unpack(outcome)) end
-    enter(KEY[status] .. job.queue, job, (now + ttl) / 1000)
-    if job.group then enter(KEY.group .. job.group, job, (now + ttl) / 1000) end
-    for _, prefix in ipairs({KEY.job, KEY.log, KEY.results}) do
-        redis.call('PEXPIREAT', prefix .. job.id, now + ttl)
-    end
+    file_away(job)
     announce(CHANNEL.ended .. job.id, '')
 end
 
@@ -189,13 +195,34 @@ local function end_here(job, ending, outcome)
     close(job, ending.error and 'failed' or 'canceled', outcome)
 end
 
+local function is_on_queue(job)
+    local key = KEY.queue .. job.queue
+    return redis.call('LINDEX', key, 0) == job.id or redis.call('LPOS', key, job.id, 'RANK', -1)
+end
+
+-- RQ's own code writes a job's status and knows nothing of our fields. Make the two agree again.
+local function reconcile(job)
+    local status = job.ended and job.final or job.execution and job.status == 'queued' and 'started'
+    if job.status == 'queued' and not job.submitted then  -- New, though RQ's delete may have left a log under its id.
+        redis.call('DEL', KEY.log .. job.id, KEY.results .. job.id)
+        set(job, {submitted = now})
+    elseif job.status == 'queued' and (job.ended or job.execution) and is_on_queue(job) then  -- Queued again.
+        release(job)
+        open(job)
+    elseif status and job.status ~= status then  -- Saved from a stale copy, or cancelled after it had ended.
+        job.status = status
+        redis.call('HSET', job.key, 'status', status)
+        leave_registries(job)
+        if job.ended then file_away(job) end
+    end
+end
+
 -- Load a job and apply whatever has come due, so that it holds even when no worker is there to notice.
 local function settle(id)
     local job = load(id)
     if not job then return nil end
-    if job.ended and job.status == 'queued' then  -- `rq requeue`
-        open(job)
-    elseif job.ended then
+    reconcile(job)
+    if job.ended then
         redis.call('DEL', KEY.cancel .. id)  -- A plain SET that came too late.
     elseif has_live_owner(job) then
         return job

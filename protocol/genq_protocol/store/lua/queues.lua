@@ -1,6 +1,5 @@
 -- {name, queued, running, how long the first job has waited} for each of our queues.
 
-allow_when_full()
 settle_overdue()
 local queues = {}
 for _, key in ipairs(redis.call('SMEMBERS', KEY.queues)) do

@@ -1,7 +1,6 @@
 -- A job's events from seq `call.first` on. Returns {the seq before the log's first, 1 if the job has ended,
 -- the events, the last seq, its queue, its request if it ended without ever starting}, or nil for an unknown job.
 
-allow_when_full()
 local job = settle(call.id)
 if not job then return nil end
 local base = number(job.base)

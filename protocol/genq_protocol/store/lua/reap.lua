@@ -1,8 +1,6 @@
 -- Put back the jobs whose lease ran out before `call.before`, and see to those that ended with no worker to notice.
 -- Returns the former.
 
-refuse_if_full()
-
 local function crashed(job, stopped)
     set(job, {crashes = number(job.crashes) + 1})
     -- A job that was paused for another's trial cannot have been the cause.

@@ -1,19 +1,18 @@
 -- One round trip for all of a worker's jobs: check ownership, log and publish events, read the cancel key.
 -- A report is {id, execution, its role, the seq of its first event, its events, how it ends or '', RQ's outcome}.
--- Repeating a call is harmless. Returns 'ok', 'cancel', 'done' or 'lost' for each report.
-
-refuse_if_full()
+-- Repeating a call is harmless. Returns 'ok', 'cancel', 'done', 'lost' or 'full' for each report.
 
 local function deliver(id, execution, role, first_seq, events, ending, outcome)
     local job = load(id)
-    if not job or job.execution ~= execution then return 'lost' end
-    if job.status ~= 'started' then  -- One of RQ's tools has ended it.
-        settle(id)
-        return 'lost'
-    end
+    if job and job.execution == execution and job.status ~= 'started' then job = settle(id) end  -- RQ's doing.
+    if not job or job.execution ~= execution or job.status ~= 'started' then return 'lost' end
+    if call.renew > 0 then redis.call('ZADD', KEY.leases, now + call.renew, id) end
     local cancelled = cancel_requested(job)
     -- Whoever cancelled was told that it worked, so no other ending may win the race.
     if cancelled and ending ~= '' and ending ~= 'cancelled' then return 'cancel' end
+
+    -- The worker keeps its jobs and waits. A job on its way out is let through, since that is how memory comes free.
+    if is_full and not cancelled and ending == '' then return 'full' end
 
     if #events > 0 then
         local logged = last_seq(job)
@@ -37,7 +36,6 @@ local function deliver(id, execution, role, first_seq, events, ending, outcome)
     elseif ending ~= '' then
         close(job, ending == 'failed' and 'failed' or 'finished', outcome)
     else
-        if call.renew > 0 then redis.call('ZADD', KEY.leases, now + call.renew, id) end
         return cancelled and 'cancel' or 'ok'
     end
     return 'done'

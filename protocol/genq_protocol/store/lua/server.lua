@@ -1,7 +1,4 @@
--- What Redis says of its memory and of clustering. Either is '' if this user may not ask.
+-- What Redis says of itself, or '' if this user may not ask. It touches no key, so it runs on any server.
 
-local function info(section)
-    local reply = redis.pcall('INFO', section)
-    return type(reply) == 'string' and reply or ''
-end
-return {info('memory'), info('cluster')}
+local info = redis.pcall('INFO')
+return type(info) == 'string' and info or ''

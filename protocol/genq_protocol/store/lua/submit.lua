@@ -1,13 +1,31 @@
 -- Create the jobs that do not exist yet, or none if an id is taken by another request.
 -- Returns {the taken id or '', the queues that no worker serves}.
 
+-- The rest of the memory is left for the jobs already here to finish in. A Redis full of queued jobs could never empty.
+local SHARE_FOR_NEW_JOBS = 0.9
+
+local function refusal()
+    local memory = redis.pcall('INFO', 'memory')
+    local most = type(memory) == 'string' and number(memory:match('\nmaxmemory:(%d+)')) or 0
+    if most > 0 and not memory:find('maxmemory_policy:noeviction') then
+        return 'ERR it may evict jobs. Set its maxmemory-policy to noeviction.'
+    elseif is_full or most > 0 and number(memory:match('used_memory:(%d+)')) > SHARE_FOR_NEW_JOBS * most then
+        return OUT_OF_MEMORY
+    end
+end
+
+local any_new = false
 for _, new in ipairs(call.jobs) do
     local key = KEY.job .. new.id
-    if redis.call('EXISTS', key) == 1 and redis.call('HGET', key, 'genq_digest') ~= new.fields.genq_digest then
+    if redis.call('EXISTS', key) == 0 then
+        any_new = true
+    elseif redis.call('HGET', key, 'genq_digest') ~= new.fields.genq_digest then
         return {new.id, {}}
     end
 end
 if call.check_only then return {'', {}} end
+local refused = any_new and refusal()
+if refused then return redis.error_reply(refused) end
 
 local seen, unserved = {}, {}
 for index, new in ipairs(call.jobs) do
@@ -17,7 +35,6 @@ for index, new in ipairs(call.jobs) do
             fields[#fields + 1] = name
             fields[#fields + 1] = value
         end
-        -- The first write is one that a full Redis refuses, so that it refuses the whole script.
         redis.call('HSET', KEY.job .. new.id, unpack(fields))
         redis.call('DEL', KEY.log .. new.id)  -- One left by RQ's own delete would shift the new job's seq.
         local job = load(new.id)

@@ -3,7 +3,6 @@
 
 local SLICE, GONE = 1000, ''
 
-allow_when_full()
 local key = KEY.queue .. call.queue
 local ids = redis.call('LRANGE', key, -(call.kept + SLICE), -(call.kept + 1))
 local gone = 0
