@@ -15,23 +15,23 @@ from benchmarks.options import parse
 from benchmarks.runner import run_rounds
 from benchmarks.targets.base import Target
 from benchmarks.targets.peer import PeerTarget
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import TEXT_WORKLOADS, WORKLOADS
 from genq_protocol import GenqError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
-    names = [name for name in WORKLOADS if name in options.workloads]
+    names = [name for name in [*WORKLOADS, *TEXT_WORKLOADS] if name in options.workloads]
     cancels = "cancel" in options.workloads
     run = f"{options.model}, {options.dtype} on {options.device}, seed {options.seed}"
     if options.redis_url:
-        run += "\ngenq ran on an existing fleet, with that fleet's hardware, dtype and device."
+        run += "\ngenq ran on an existing fleet, with that fleet's hardware, dtype, device and speculation."
     try:
         with ExitStack() as stack:
             if not options.redis_url and (cancels or "genq" in options.targets):
                 from benchmarks.fleet import local_fleet
 
-                fleet = local_fleet(options.model, options.dtype, options.device)
+                fleet = local_fleet(options.model, options.dtype, options.device, options.speculation)
                 options.redis_url = stack.enter_context(fleet)
             speeds = _time_workloads(options, names, list(_open_targets(options, stack))) if names else []
             print(f"{machine.describe(options.device)}\n{run}", *speeds, sep="\n\n", flush=True)
@@ -48,10 +48,11 @@ def _open_targets(options: Namespace, stack: ExitStack) -> Iterator[Target]:
 
         for feature in [None, *options.features]:
             yield ClientTarget(options.redis_url, options.model, feature)
-    if "engine" in options.targets:
-        from benchmarks.targets.engine import EngineTarget
+    for name, speculation in [("engine", options.speculation), ("no-speculation", False)]:
+        if name in options.targets:
+            from benchmarks.targets.engine import EngineTarget
 
-        yield EngineTarget(options.model, options.dtype, options.device)
+            yield EngineTarget(name, options.model, options.dtype, options.device, speculation)
     for name, url in options.peers:
         yield stack.enter_context(closing(PeerTarget(name, url, options.model)))
     if "transformers" in options.targets:
@@ -63,7 +64,7 @@ def _open_targets(options: Namespace, stack: ExitStack) -> Iterator[Target]:
 
 def _time_workloads(options: Namespace, names: list[str], targets: list[Target]) -> list[str]:
     """Returns the report's paragraphs."""
-    timings = run_rounds(targets, names, options.rounds, options.seed)
+    timings = run_rounds(targets, names, options.rounds, options.seed, options.model)
     labels = [target.name for target in targets]
     paragraphs = [report.speed_table(timings, labels)]
     if len(targets) > 1:

@@ -48,6 +48,7 @@ def local_worker(url: str, model: str, *flags: str) -> Iterator[subprocess.Popen
 
 
 @contextmanager
-def local_fleet(model: str, dtype: str, device: str) -> Iterator[str]:
-    with local_redis() as url, local_worker(url, model, "--dtype", dtype, "--device", device):
+def local_fleet(model: str, dtype: str, device: str, speculation: bool) -> Iterator[str]:
+    flags = "--dtype", dtype, "--device", device, "--speculation" if speculation else "--no-speculation"
+    with local_redis() as url, local_worker(url, model, *flags):
         yield url

@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Sequence
 
 from benchmarks.features import FEATURES
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import TEXT_WORKLOADS, WORKLOADS
 
-TARGETS = ("genq", "engine", "transformers")
+TARGETS = ("genq", "engine", "no-speculation", "transformers")
 DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -17,16 +17,17 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--workloads",
         nargs="+",
-        choices=[*WORKLOADS, "cancel"],
+        choices=[*WORKLOADS, *TEXT_WORKLOADS, "cancel"],
         default=list(WORKLOADS),
-        help="default: all but cancel, which times genq alone",
+        help="default: the four of random tokens; cancel times genq alone",
     )
     add(
         "--targets",
         nargs="*",
         choices=TARGETS,
         default=["genq", "engine"],
-        help="genq goes through Redis, engine does not; give none to time only peers (default: genq engine)",
+        help="genq goes through Redis, engine does not, no-speculation is the engine without it; "
+        "give none to time only peers (default: genq engine)",
     )
     add("--features", nargs="+", choices=FEATURES, default=[], help="also time genq with each of these on every job")
     add(
@@ -61,6 +62,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("nothing to time: give --targets or --peer")
     if options.features and "genq" not in options.targets:
         parser.error("--features needs the genq target")
+    options.speculation = not TEXT_WORKLOADS.keys().isdisjoint(options.workloads)
+    if options.speculation and not TEXT_WORKLOADS.keys() >= set(options.workloads):
+        parser.error("edit and prose run with speculation and the others without, so time them in separate runs")
     return options
 
 

@@ -40,7 +40,7 @@ def measure(target: Target, workload: Workload) -> Timing:
     return Timing(seconds, workload.output_tokens)
 
 
-def run_rounds(targets: Sequence[Target], names: Sequence[str], rounds: int, seed: int) -> Timings:
+def run_rounds(targets: Sequence[Target], names: Sequence[str], rounds: int, seed: int, model: str) -> Timings:
     for target in targets:
         measure(target, workloads.warm_up(seed))
     timings: Timings = {name: {target.name: [] for target in targets} for name in names}
@@ -48,7 +48,7 @@ def run_rounds(targets: Sequence[Target], names: Sequence[str], rounds: int, see
         # A machine's speed drifts, so targets run back to back and take turns to go first.
         first = number % len(targets)
         for name in names:
-            workload = workloads.build(name, seed, number)
+            workload = workloads.build(name, seed, number, model)
             for target in [*targets[first:], *targets[:first]]:
                 timing = measure(target, workload)
                 timings[name][target.name].append(timing)

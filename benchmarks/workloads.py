@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from benchmarks import texts
+
 # Every value is spelt out, because each server has its own defaults.
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.0}
 
@@ -63,13 +65,43 @@ WORKLOADS: dict[str, Callable[[random.Random], Workload]] = {
     "long": _long,
 }
 
+
+def _edit(encode: Callable[..., list[int]]) -> Workload:
+    jobs = []
+    for instruction, text in texts.EDITS:
+        begun = text[: text.index(" ", 12)]
+        prompt = encode(f"{instruction}\n\n{text}", begun)
+        # As long as the text, so that the model does not go on to loop.
+        jobs.append(Job(prompt, len(encode(f"{instruction}\n\n{text}", text)) - len(prompt)))
+    return Workload(jobs, at_once=1)
+
+
+def _prose(encode: Callable[..., list[int]]) -> Workload:
+    return Workload([Job(encode(question), 128) for question in texts.QUESTIONS], at_once=1)
+
+
+# These run with speculation. Random tokens make a model loop, which would flatter it.
+TEXT_WORKLOADS: dict[str, Callable[[Callable[..., list[int]]], Workload]] = {"edit": _edit, "prose": _prose}
+
 # Nearly all prefill, so output tokens a second would say little.
 SHOWN_IN_SECONDS = {"long"}
 
 
-def build(name: str, seed: int, round_number: int) -> Workload:
+def build(name: str, seed: int, round_number: int, model: str = "") -> Workload:
     """No two rounds or workloads have a prefix in common, so none finds a warm cache."""
-    return WORKLOADS[name](random.Random(f"{seed} {name} {round_number}"))
+    rng = random.Random(f"{seed} {name} {round_number}")
+    if name in WORKLOADS:
+        return WORKLOADS[name](rng)
+    from transformers import AutoTokenizer
+
+    tokenizer, ticket = AutoTokenizer.from_pretrained(model), rng.randrange(10**5, 10**6)
+
+    def encode(question: str, answer_begun: str = "") -> list[int]:
+        chat = [{"role": "system", "content": f"Ticket {ticket}."}, {"role": "user", "content": question}]
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        return tokenizer.encode(text + answer_begun, add_special_tokens=False)
+
+    return TEXT_WORKLOADS[name](encode)
 
 
 def warm_up(seed: int) -> Workload:

@@ -11,11 +11,11 @@ from genq_protocol import JobFailed, Request
 
 
 class EngineTarget:
-    name = "engine"
     job_limit: int | None = None
 
-    def __init__(self, model: str, dtype: str, device: str) -> None:
-        self._engine = Engine.load(EngineSettings(model=model, dtype=dtype, device=device))
+    def __init__(self, name: str, model: str, dtype: str, device: str, speculation: bool) -> None:
+        self.name = name
+        self._engine = Engine.load(EngineSettings(model=model, dtype=dtype, device=device, speculation=speculation))
 
     def run(self, workload: Workload) -> list[TokenCounts]:
         engine = self._engine

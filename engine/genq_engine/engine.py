@@ -16,7 +16,7 @@ from genq_engine.models.decoder import build_decoder
 from genq_engine.models.failures import explained
 from genq_engine.runner import Runner, Turn
 from genq_engine.scheduling.block_pool import BlockPool
-from genq_engine.scheduling.scheduler import FOREMOST, Room, Scheduler
+from genq_engine.scheduling.scheduler import FOREMOST, Chunk, Room, Scheduler
 from genq_engine.settings import EngineSettings
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority, Request
 
@@ -24,7 +24,9 @@ from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority, Request
 class Engine:
     """One thread calls `step`. Any thread may call the rest, and none of it waits for the model."""
 
-    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler[Job], runner: Runner):
+    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler[Job], runner: Runner, cheap_tokens: int):
+        """A step of fewer than `cheap_tokens` tokens is filled up with drafts."""
+        self._cheap_tokens = cheap_tokens
         self.checkpoint = checkpoint
         self.scheduler = scheduler
         self.runner = runner
@@ -50,18 +52,22 @@ class Engine:
             sizes = size_engine(settings, decoder.layers, kernels, checkpoint.max_context, checkpoint.vocabulary.size)
             pool = BlockPool(sizes.blocks, kernels.block_size)
             scheduler = Scheduler[Job](pool, sizes.max_jobs, sizes.chunk_size, sizes.max_scored)
-            return cls(checkpoint, scheduler, Runner(decoder, kernels, pool.size, checkpoint.vocabulary))
+            runner = Runner(decoder, kernels, pool.size, checkpoint.vocabulary)
+            return cls(checkpoint, scheduler, runner, sizes.cheap_tokens if settings.speculation else 0)
 
     def step(self) -> None:
         with self._lock:
             chunks = [chunk for chunk in self.scheduler.schedule() if self._only in (None, chunk.job.id)]
             if not chunks:
                 return
-            work = self.runner.pack(chunks)
-        self.runner.run(work)
-        with self._lock:
-            for turn in work.turns:
-                self._record(turn)
+            work = self.runner.pack(chunks, self._drafts(chunks))
+        logits, turns = self.runner.forward(work), work.turns
+        while turns:  # Once, and again for each job whose draft guessed the token that it drew.
+            self.runner.choose(logits, turns)
+            with self._lock:
+                for turn in turns:
+                    self._record(turn)
+                turns = [following for turn in turns if turn.job.running and (following := turn.following())]
 
     @property
     def busy(self) -> bool:
@@ -120,6 +126,16 @@ class Engine:
     def room(self, priority: Priority) -> Room:
         with self._lock:
             return self.scheduler.room(PRIORITIES.index(priority))
+
+    def _drafts(self, chunks: list[Chunk[Job]]) -> dict[Job, list[int]]:
+        drafts: dict[Job, list[int]] = {}
+        spare = self._cheap_tokens - sum(sum(chunk.lengths) for chunk in chunks)
+        decoding = [chunk.job for chunk in chunks if chunk.job.decoding] if spare > 0 else []
+        for job in decoding:
+            draft = job.draft(spare // (len(decoding) - len(drafts)))
+            drafts[job] = draft[: self.scheduler.pool.make_room(job.sequence, len(draft), spare_blocks=len(chunks))]
+            spare -= len(drafts[job])
+        return drafts
 
     def _record(self, turn: Turn) -> None:
         job, update = turn.job, Update(turn.job.id)

@@ -23,12 +23,13 @@ _MEMORY_FILES = [
 class _Defaults(NamedTuple):
     max_jobs: int
     chunk_size: int
+    cheap_tokens: int  # Up to about so many tokens, a step's time goes mostly on reading the weights.
     memory_share: float
 
 
 # A host's memory is shared, with other workers among others. A card's is the worker's own.
-_CPU = _Defaults(max_jobs=64, chunk_size=256, memory_share=0.25)
-_ACCELERATOR = _Defaults(max_jobs=256, chunk_size=2048, memory_share=0.8)
+_CPU = _Defaults(max_jobs=64, chunk_size=256, cheap_tokens=18, memory_share=0.25)
+_ACCELERATOR = _Defaults(max_jobs=256, chunk_size=2048, cheap_tokens=128, memory_share=0.8)
 _SCORED_LOGITS = 2**26  # For `prompt_logprobs`, in one step, however large the chunk.
 
 
@@ -36,6 +37,7 @@ class Sizes(NamedTuple):
     max_jobs: int
     chunk_size: int
     max_scored: int
+    cheap_tokens: int
     blocks: int
 
 
@@ -82,4 +84,4 @@ def size_engine(
             f"a KV cache of {blocks * kernels.block_size} tokens needs {blocks * block_bytes / 2**30:.1f} GiB, "
             f"and {free / 2**30:.1f} GiB is free."
         )
-    return Sizes(max_jobs, chunk_size, max(1, _SCORED_LOGITS // vocab_size), blocks)
+    return Sizes(max_jobs, chunk_size, max(1, _SCORED_LOGITS // vocab_size), defaults.cheap_tokens, blocks)

@@ -12,6 +12,7 @@ from genq_engine.sampling.chain import Chain
 from genq_engine.sampling.defaults import resolve_sampling
 from genq_engine.sampling.dry import Dry
 from genq_engine.scheduling.block_pool import BlockPool
+from genq_engine.speculation import Drafter
 from genq_engine.text.detokenizer import Detokenizer, special_tokens
 from genq_engine.text.output import Output
 from genq_protocol import PRIORITIES, JobFailed, Logprob, Request, Sampling
@@ -48,6 +49,7 @@ class Intake:
             chain=self._chain(sampling, prompt, stop_ids),
             constraint=self._constraint(request, reply) if is_constrained else None,
             output=self._output(prompt, reply, sampling, is_chat=request.messages is not None),
+            drafter=Drafter(),
             images={},
             unsent_logprobs=[],
         )

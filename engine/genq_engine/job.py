@@ -8,6 +8,7 @@ from genq_engine.constraints.constraint import Constraint
 from genq_engine.sampling.chain import Chain, Row
 from genq_engine.sampling.sampler import Drawn
 from genq_engine.scheduling.scheduler import Schedulable
+from genq_engine.speculation import Drafter
 from genq_engine.text.output import Output
 from genq_engine.text.pieces import Piece, Text
 from genq_engine.vision.encoder import EncodedImage
@@ -54,6 +55,7 @@ class Job(Schedulable):
     chain: Chain
     constraint: Constraint | None
     output: Output
+    drafter: Drafter
     images: dict[bytes, EncodedImage]  # By digest.
     unsent_logprobs: list[Logprob]  # The prompt's first entry, which needs no step, until there is an update.
     prefilled: int = 0  # The furthest it has been: preemption does not set it back.
@@ -74,6 +76,13 @@ class Job(Schedulable):
     def next_row(self) -> Row:
         """What the sampler needs for the next token. Raises `JobFailed` if there can be none."""
         return self.chain.next_row(self.constraint.allowed() if self.constraint else None)
+
+    def draft(self, most: int) -> list[int]:
+        """Up to `most` tokens that may follow the last."""
+        most = min(most, self.max_tokens - self.completion_tokens - 1)
+        if most < 1 or len(self.sequences) > 1 or self.isolated:
+            return []
+        return self.drafter.propose(self.sequence.token_ids, most)
 
     def note_prefill(self, update: Update, logprobs: list[Logprob]) -> None:
         if self.prefilled < self.sequence.computed <= self.prompt_tokens:

@@ -28,6 +28,8 @@ class Turn:
     chunk: Chunk[Job]
     first_row: int
     scored_ids: list[int]  # The prompt tokens that its first rows predict.
+    draft: list[int]  # Guesses at its next tokens. Each has a row, after the one that predicts it.
+    followed: int = 0  # How many of them have been drawn.
     drawn: Drawn | None = None
     logprob: Logprob | None = None
     prompt_logprobs: list[Logprob] = field(default_factory=list)
@@ -45,7 +47,15 @@ class Turn:
     @property
     def row(self) -> int:
         """The row that predicts its next token. Under guidance, the negative prompt's follows."""
-        return self.first_row + len(self.scored_ids)
+        return self.first_row + len(self.scored_ids) + self.followed
+
+    def following(self) -> "Turn | None":
+        """Once its token is recorded: the turn for the next, if that was guessed and so has logits already."""
+        if self.drawn and self.draft[self.followed : self.followed + 1] == [self.drawn.token_id]:
+            return Turn(self.chunk, self.first_row, [], self.draft, self.followed + 1)
+        if self.draft:
+            self.job.drafter.learn(len(self.draft), self.followed)
+        return None
 
 
 class Work(NamedTuple):
@@ -66,27 +76,28 @@ class Runner:
         self._threads = torch.get_num_threads()
         self._warm_up()
 
-    def pack(self, chunks: list[Chunk[Job]]) -> Work:
+    def pack(self, chunks: list[Chunk[Job]], drafts: dict[Job, list[int]]) -> Work:
         spans, turns, rows = [], [], 0
         for chunk in chunks:
-            turns.append(turn := Turn(chunk, rows, chunk.job.sequence.scored_by(chunk.lengths[0])))
+            draft = drafts.get(chunk.job, [])
+            turns.append(turn := Turn(chunk, rows, chunk.job.sequence.scored_by(chunk.lengths[0]), draft))
             scored = len(turn.scored_ids)
             for sequence, length in zip(chunk.job.sequences, chunk.lengths, strict=True):
                 if length:
-                    spans.append(_span(chunk.job, sequence, length, scored + chunk.samples))
-                rows, scored = rows + scored + chunk.samples, 0
+                    spans.append(_span(chunk.job, sequence, length, scored + chunk.samples, draft))
+                rows, scored = rows + scored + chunk.samples + len(draft), 0
         return Work(Batch.pack(spans, self.kernels.block_size, self.kernels.device), turns)
 
     @torch.inference_mode()
-    def run(self, work: Work) -> None:
+    def choose(self, logits: Tensor, turns: list[Turn]) -> None:
         """Fills in the turns."""
-        logits = self.forward(work)
-        for turn in work.turns:
+        for turn in turns:
             if turn.scored_ids:
                 self._score_prompt(turn, logits[turn.first_row : turn.row])
-        if rows := _ask_chains([turn for turn in work.turns if turn.draws]):
+        if rows := _ask_chains([turn for turn in turns if turn.draws]):
             self._sample(logits, *map(list, zip(*rows, strict=True)))
 
+    @torch.inference_mode()
     def forward(self, work: Work) -> Tensor:
         self.kernels.use_threads(self._threads)
         return self.decoder(work.batch, self.caches)[:, : self._vocab_size]
@@ -119,10 +130,10 @@ class Runner:
                 self._sampler.sample(logits, [Row(knobs, allowed)])
 
 
-def _span(job: Job, sequence: Sequence, length: int, logits: int) -> Span:
+def _span(job: Job, sequence: Sequence, length: int, logits: int, draft: list[int]) -> Span:
     start, end = sequence.computed, sequence.computed + length
     images = [job.images[at.digest].within(start - at.start, length) for at in sequence.images_within(start, end)]
-    return Span(sequence.token_ids[start:end], start, sequence.blocks, logits, images)
+    return Span(sequence.token_ids[start:end] + draft, start, sequence.blocks, logits + len(draft), images)
 
 
 def _ask_chains(turns: list[Turn]) -> list[tuple[Turn, Row]]:

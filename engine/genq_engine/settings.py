@@ -19,3 +19,4 @@ class EngineSettings(Input):
     max_context: int | None = Field(default=None, ge=2)
     chunk_size: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
+    speculation: bool = True

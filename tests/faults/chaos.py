@@ -145,7 +145,7 @@ def run_chaos(program, checkpoint, seed, jobs, faults):
     """Raises if the promise is broken. Returns counts of what happened."""
     requests = list(make_requests(random.Random(seed), jobs))
     expected = undisturbed(checkpoint, requests)
-    engine = {"max_jobs": 16, "chunk_size": 64, "kv_cache_tokens": 3072}
+    engine = {"max_jobs": 16, "chunk_size": 64, "kv_cache_tokens": 3072, "speculation": True}
     with (
         RedisServer(program, "--appendonly", "yes", "--appendfsync", "always") as server,
         Processes(server.url, checkpoint, step_seconds=0.003, engine=engine, lease=LEASE, grace=0.05) as workers,

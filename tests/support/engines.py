@@ -16,7 +16,10 @@ PATIENCE = 60  # For things that must happen. Nothing waits this long unless the
 
 
 def load(model, **settings):
-    return Engine.load(EngineSettings(model=model, **{"dtype": "float32", "kv_cache_tokens": 4096} | settings))
+    """Speculation is off unless asked for, so that a step is a token."""
+    return Engine.load(
+        EngineSettings(model=model, **{"dtype": "float32", "kv_cache_tokens": 4096, "speculation": False} | settings)
+    )
 
 
 def random_ids(length, seed=0, below=256):
@@ -96,9 +99,9 @@ def script(engine, output):
     def forward(work):
         logits = torch.zeros(len(work.batch.logit_rows), engine.checkpoint.vocabulary.size)
         for turn in work.turns:
-            if turn.draws:
-                at = turn.job.completion_tokens
-                logits[turn.row, token_ids[at] if at < len(token_ids) else tokenizer.eos_token_id] = 1000
+            for ahead in range(turn.draws + len(turn.draft)):
+                at = turn.job.completion_tokens + ahead
+                logits[turn.row + ahead, token_ids[at] if at < len(token_ids) else tokenizer.eos_token_id] = 1000
         return logits
 
     engine.runner.forward = forward
@@ -116,7 +119,7 @@ class Gate:
         self.steps_begun = 0
         self._allowed = 0
         self._changed = threading.Condition()
-        self._run, engine.runner.run = engine.runner.run, self._run_when_allowed
+        self._run, engine.runner.forward = engine.runner.forward, self._run_when_allowed
 
     def allow(self, steps):
         with self._changed:

@@ -125,6 +125,10 @@ def worker(
     kv_cache_tokens: Annotated[
         int | None, _setting("kv_cache_tokens", "The KV cache's size. Default: from free memory.", min=1)
     ] = None,
+    speculation: Annotated[
+        bool,
+        typer.Option(envvar="GENQ_SPECULATION", help="Guess ahead where a job repeats its text. No output changes."),
+    ] = True,
     grace: Annotated[
         float, _setting("grace", "Seconds that jobs get to finish after SIGTERM or Ctrl-C.", min=0)
     ] = WorkerSettings.grace,
@@ -156,6 +160,7 @@ def worker(
         max_context=max_context,
         chunk_size=chunk_size,
         kv_cache_tokens=kv_cache_tokens,
+        speculation=speculation,
     )
     from genq_worker.service import Worker
 

@@ -68,9 +68,15 @@ class BlockPool:
 
     def grow(self, sequence: Sequence) -> None:
         for _ in range(self.cost_to_grow(sequence)):
-            if not self._empty:
-                self._evict_oldest()
-            sequence.blocks.append(self._use(self._empty.pop()))
+            self._add_block(sequence)
+
+    def make_room(self, sequence: Sequence, wanted: int, spare_blocks: int) -> int:
+        """Slots past a sequence's last token, as many of those wanted as can be had while leaving some blocks free."""
+        while (room := len(sequence.blocks) * self.block_size - len(sequence.token_ids)) < wanted:
+            if self.free <= spare_blocks:
+                return room
+            self._add_block(sequence)
+        return wanted
 
     def mark_written(self, sequence: Sequence, tokens: int) -> None:
         """Note that a forward pass wrote the next `tokens` tokens. Only now may others reuse them."""
@@ -121,6 +127,11 @@ class BlockPool:
             return sum(-(-(length + added) // self.block_size) for length in lengths)
 
         return bisect_right(range(self.size * self.block_size + 1), self.size, key=blocks_after) - 1
+
+    def _add_block(self, sequence: Sequence) -> None:
+        if not self._empty:
+            self._evict_oldest()
+        sequence.blocks.append(self._use(self._empty.pop()))
 
     def _evict_oldest(self) -> None:
         block, _ = self._idle.popitem(last=False)
