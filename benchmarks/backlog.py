@@ -21,6 +21,7 @@ from tests.support.models import save_tiny
 
 MODEL = "tiny"
 FLAGS = "--name", MODEL, "--threads", "1", "--kv-cache-tokens", "4096"
+STREAMING = "--name", MODEL, "--threads", "1", "--no-speculation"  # For one job that must last.
 SAMPLE = 2000
 
 Figures = dict[str, str]
@@ -128,10 +129,10 @@ def time_takeover(model: str, tries: int = 5) -> str:
     pauses = []
     with local_redis() as url, Client(url, model=MODEL) as client:
         for _ in range(tries):
-            with local_worker(url, model, *FLAGS[:4]) as first:
+            with local_worker(url, model, *STREAMING) as first:
                 events = (job := client.submit("Hi", sampling=Sampling(ignore_eos=True))).stream()
                 next(events)
-                with local_worker(url, model, *FLAGS[:4]):
+                with local_worker(url, model, *STREAMING):
                     time.sleep(5)  # A worker reaps nothing in its first lease.
                     first.kill()
                     with stopwatch() as seconds:
@@ -151,7 +152,7 @@ def time_huge_prompts(model: str) -> str:
         "10,000 messages": Request(messages=[{"role": "user", "content": "word " * 100}] * 10_000),
     }
     rows = []
-    with local_redis() as url, Client(url, model=MODEL) as client, local_worker(url, model, *FLAGS[:4]):
+    with local_redis() as url, Client(url, model=MODEL) as client, local_worker(url, model, *STREAMING):
         for name, request in huge.items():
             streaming = client.submit("Hi", sampling=Sampling(ignore_eos=True))
             next(streaming.text())

@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from genq_engine.hardware import choose_device, size_engine
+from genq_engine.hardware import choose_device, default_threads, size_engine
 from genq_engine.intake import Intake
 from genq_engine.job import Ending, Job, Progress, Update
 from genq_engine.kernels import choose_kernels
@@ -41,8 +41,7 @@ class Engine:
     def load(cls, settings: EngineSettings) -> Self:
         """Load the model and warm it up. Raises `ModelError` if it is missing or cannot be run correctly."""
         device = choose_device(settings.device)
-        if settings.threads:
-            torch.set_num_threads(settings.threads)
+        torch.set_num_threads(settings.threads or default_threads())
         with explained(settings.model, settings.revision):
             checkpoint, model = load_checkpoint(settings, device)
             kernels = choose_kernels(device, model.dtype)

@@ -1,4 +1,4 @@
-"""Fits the engine to the machine: the device and the size of the KV cache."""
+"""Fits the engine to the machine: the device, the threads and the size of the KV cache."""
 
 import math
 from pathlib import Path
@@ -18,6 +18,8 @@ _MEMORY_FILES = [
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 ]
+# Its CPU quota and the period that the quota is of, likewise. Under v2 they share a file.
+_CPU_FILES = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
 
 
 class _Defaults(NamedTuple):
@@ -51,6 +53,17 @@ def choose_device(name: str | None) -> torch.device:
             f"({str(error).splitlines()[0][:80]})"
         ) from error
     return device
+
+
+def default_threads() -> int:
+    """torch counts the machine's cores. Past a container's quota, every thread is stopped for part of each period."""
+    threads = torch.get_num_threads()
+    for files in _CPU_FILES:
+        if (CGROUP / files[0]).exists():
+            quota, period = " ".join((CGROUP / name).read_text() for name in files).split()
+            if quota not in ("max", "-1"):
+                threads = min(threads, max(1, int(quota) // int(period)))
+    return threads
 
 
 def free_memory(device: torch.device) -> int:

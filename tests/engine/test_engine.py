@@ -107,3 +107,23 @@ def test_the_cache_is_sized_within_a_containers_memory(tiny, tmp_path, monkeypat
     assert 0.9 * 2 * 2**20 < sum(part.nbytes for cache in caches for part in cache) <= 2 * 2**20
     with pytest.raises(ModelError, match="GiB is free"):
         load(tiny, kv_cache_tokens=10**7, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 16),
+        ({"cpu.max": "max 100000"}, 16),
+        ({"cpu.max": "250000 100000"}, 2),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+    ],
+)
+def test_threads_stay_within_a_containers_cpu_limit(tmp_path, monkeypatch, files, threads):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(hardware, "CGROUP", tmp_path)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    assert hardware.default_threads() == threads

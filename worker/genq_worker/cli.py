@@ -127,7 +127,7 @@ def worker(
     ] = None,
     speculation: Annotated[
         bool,
-        typer.Option(envvar="GENQ_SPECULATION", help="Guess ahead where a job repeats its text. No output changes."),
+        typer.Option(envvar="GENQ_SPECULATION", help="Guess ahead where a job repeats its text."),
     ] = True,
     grace: Annotated[
         float, _setting("grace", "Seconds that jobs get to finish after SIGTERM or Ctrl-C.", min=0)

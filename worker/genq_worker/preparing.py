@@ -14,6 +14,7 @@ from genq_protocol.prompts import as_chat, images_in
 from genq_protocol.result import last_start
 from genq_protocol.store import records
 from genq_worker.assignment import Assignment
+from genq_worker.threads import on_passing_thread
 from genq_worker.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -27,7 +28,6 @@ class Preparer:
         self._log = log
         self._for_quick = ThreadPoolExecutor(1, "genq-prepare")
         self._for_slow = ThreadPoolExecutor(4, "genq-prepare-slow")  # Grammars and huge prompts.
-        self._for_images = ThreadPoolExecutor(8, "genq-prepare-images")  # They take turns, unless theirs are cached.
 
     async def prepare_quick(self, claimed: list[Assignment]) -> list[Prepared | None]:
         """None for each job that needs `prepare_slow`."""
@@ -37,11 +37,13 @@ class Preparer:
         request = await _on(self._for_slow, partial(self._guarded, self._read, assignment))
         if isinstance(request, JobFailed):
             return request
-        threads = self._for_images if _has_images(request) else self._for_slow
-        return await _on(threads, partial(self._guarded, partial(self._prepare, request), assignment))
+        prepare = partial(self._guarded, partial(self._prepare, request), assignment)
+        return await (
+            asyncio.wrap_future(on_passing_thread(prepare)) if _has_images(request) else _on(self._for_slow, prepare)
+        )
 
     def close(self) -> None:
-        for threads in (self._for_quick, self._for_slow, self._for_images):
+        for threads in (self._for_quick, self._for_slow):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _if_quick(self, assignment: Assignment) -> Job | None:
