@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/genq run --model HuggingFaceTB/SmolLM2-135M-Instruct --temperature 0 --max-tokens 200 "Why is the sky blue?"
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
