@@ -112,7 +112,7 @@ def test_a_submit_waits_out_a_restart_and_one_whose_reply_is_lost_makes_one_job(
 
 @pytest.mark.parametrize(
     ("call_has", "reply_has"),
-    [(b"offers", b"the-job"), (b"started", b"ok"), (b"content", b""), (b"finish_reason", b"done")],
+    [(b"offers", b"the-job"), (rb"\"started", b""), (rb"\"content", b""), (rb"\"end", b"")],
 )
 def test_a_workers_lost_reply_repeats_nothing_and_spends_no_attempt(start_server, connect, tiny, call_has, reply_has):
     server = start_server()
