@@ -14,7 +14,7 @@ import pytest
 
 import genq_worker
 from genq import Client, RedisUnavailable, Sampling
-from genq.cli import main
+from genq.cli.main import main
 from genq_worker.private_redis import run_server
 from tests.support.engines import generate, greedy, load
 from tests.support.fleet import MODEL, eventually

@@ -11,12 +11,12 @@ CLIENT = """
 import sys
 sys.path.insert(0, sys.argv[1])
 sys.modules.update(dict.fromkeys(["torch", "transformers", "numba", "numpy", "fakeredis", "psutil"]))
-import genq, genq.cli
+import genq, genq.cli.main
 assert genq.__file__.startswith(sys.argv[1])
 with genq.Client(sys.argv[2], model="any") as client:
     print(client.submit("Hi").cancel())
 sys.argv = ["genq", "run", "Hi"]
-genq.cli.main()
+genq.cli.main.main()
 """
 
 

@@ -1,4 +1,4 @@
-"""The `genq` command. The worker's subcommands mount through an entry point, so the client never imports it."""
+"""Finds and runs a subcommand. They mount through entry points, so the client never imports the worker."""
 
 import sys
 from importlib.metadata import entry_points, version
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from genq.terminal import show
+from genq.cli.terminal import show
 from genq_protocol import GenqError
 from genq_protocol.errors import describe
 
@@ -19,7 +19,9 @@ def main() -> None:
         pretty_exceptions_enable=False,  # They would print local variables, prompts among them.
     )
     app.callback()(_options)
-    for command in entry_points(group="genq.commands"):
+    commands = entry_points(group="genq.commands")
+    # Importing only the one that was asked for keeps the start short.
+    for command in [each for each in commands if [each.name] == sys.argv[1:2]] or commands:
         app.command(command.name)(command.load())
     try:
         app()

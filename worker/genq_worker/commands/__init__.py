@@ -1,0 +1,1 @@
+"""The subcommands of `genq` that run a model."""
