@@ -70,6 +70,7 @@ class Runner:
         self.decoder = decoder
         self.kernels = kernels
         self.caches = [kernels.new_cache(layer, blocks) for layer in decoder.layers]
+        self._forward = kernels.bind(decoder, self.caches)
         self._vocab_size = vocabulary.size
         self._sampler = Sampler(kernels)
         self._scorer = Scorer(kernels, vocabulary)
@@ -100,7 +101,7 @@ class Runner:
     @torch.inference_mode()
     def forward(self, work: Work) -> Tensor:
         self.kernels.use_threads(self._threads)
-        return self.decoder(work.batch, self.caches)[:, : self._vocab_size]
+        return self._forward(work.batch)[:, : self._vocab_size]
 
     def _score_prompt(self, turn: Turn, logits: Tensor) -> None:
         entries = self._scorer.score(logits, turn.scored_ids, [turn.job.sampling.prompt_logprobs or 0] * len(logits))

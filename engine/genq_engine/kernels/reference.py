@@ -11,6 +11,8 @@ from torch.nn import functional
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm, Summary
 
 Linear = Callable[[Tensor], Tensor]
+Forward = Callable[[Batch], Tensor]
+Model = Callable[[Batch, list[LayerCache]], Tensor]
 
 _SCORES_AT_ONCE = 2**26
 
@@ -35,6 +37,10 @@ class Kernels:
         """Uninitialised: no kernel may let an unwritten slot reach its result."""
         shape = (blocks * self.block_size, layer.kv_heads, layer.head_dim)
         return LayerCache(*torch.empty((2, *shape), dtype=self.dtype, device=self.device))
+
+    def bind(self, decoder: Model, caches: list[LayerCache]) -> Forward:
+        """The function that runs a step, which may replay a recording. Its logits last until it is called again."""
+        return lambda batch: decoder(batch, caches)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Prepare an [outputs, inputs] weight once, and return the function that applies it."""
