@@ -162,3 +162,23 @@ def test_passes_over_logits_match_the_reference(size):
     torch.testing.assert_close(ours.summarise(logits), reference.summarise(logits), rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(ours.draw(logits[2:], draws[2:]), reference.draw(logits[2:], draws[2:]))
     assert (ours.draw(logits, draws)[1] > 0).all()
+
+
+@pytest.mark.parametrize("layer", [*LAYERS.values(), AttentionLayer(2, 2, 8, 0.3, window=300)], ids=[*LAYERS, "wide"])
+def test_jobs_that_share_a_prefix_attend_exactly_as_they_would_alone(layer):
+    kernels = CpuKernels(BF16)
+    size, cache = kernels.block_size, kernels.new_cache(layer, 700)
+    prefix, own = list(range(600 // size)), iter(range(100, 700))
+    rng, spans = random.Random(0), []
+    for _ in range(60):
+        shared = prefix[: rng.choice([0, 250, 256, 512, 600, 600, 600]) // size]
+        start = len(shared) * size + rng.choice([0, 1, 20])
+        spans.append(Span([0] * rng.choice([1, 1, 1, 3]), start, [*shared, next(own), next(own)], 1))
+    for part in cache:
+        part.fill_(torch.nan)
+    for span in spans:
+        whole = Batch.pack([Span([0] * (span.start + len(span.token_ids)), 0, span.blocks, 1)], size, CPU)
+        kernels.store(*torch.randn(2, len(whole.slots), layer.kv_heads, layer.head_dim), layer, cache, whole)
+    queries = [torch.randn(len(span.token_ids), layer.heads, layer.head_dim) for span in spans]
+    alone = [kernels.attend(q, layer, cache, Batch.pack([s], size, CPU)) for q, s in zip(queries, spans, strict=True)]
+    assert torch.equal(kernels.attend(torch.cat(queries), layer, cache, Batch.pack(spans, size, CPU)), torch.cat(alone))

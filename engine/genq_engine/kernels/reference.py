@@ -46,6 +46,11 @@ class Kernels:
         """Prepare an [outputs, inputs] weight once, and return the function that applies it."""
         return partial(functional.linear, weight=weight, bias=bias)
 
+    def embed(self, table: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The batch's embeddings, and a float32 residual of zeros."""
+        x = batch.embed(table[batch.token_ids].to(self.activation_dtype))
+        return x, torch.zeros_like(x, dtype=torch.float32)
+
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         """Add `x` to the float32 `residual` in place, and return the sum's RMS norm."""
         return _rms_norm(residual.add_(x), norm).to(x.dtype)

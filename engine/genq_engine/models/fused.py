@@ -32,6 +32,8 @@ class _Block:
 class FusedDecoder:
     """Takes the weights out of a transformers model, a layer at a time so that they are never held twice."""
 
+    calls_only_kernels = True  # In a step whose every token yields logits.
+
     def __init__(self, model: Any, layers: list[AttentionLayer], kernels: Kernels, max_context: int) -> None:
         body = model.model
         self.layers = layers
@@ -44,13 +46,12 @@ class FusedDecoder:
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         kernels = self._kernels
-        x = batch.embed(self._embeddings[batch.token_ids].to(kernels.activation_dtype))  # [tokens, hidden]
-        residual = torch.zeros_like(x, dtype=torch.float32)
+        x, residual = kernels.embed(self._embeddings, batch)  # [tokens, hidden]
         for block, layer, cache in zip(self._blocks, self.layers, caches, strict=True):
             x = block.qkv(kernels.add_norm(x, residual, block.attention_norm))
             query = kernels.rotate_and_store(x, self._rope, block.qk_norms, layer, cache, batch)
             x = kernels.attend(query, layer, cache, batch).flatten(1)
-            if block is self._blocks[-1]:  # The cache is written, so only rows that yield logits go on.
+            if block is self._blocks[-1] and len(batch.logit_rows) < len(x):  # The other rows' work is done.
                 x, residual = x[batch.logit_rows], residual[batch.logit_rows]
             x = kernels.add_norm(block.attention_out(x), residual, block.mlp_norm)
             x = block.down(kernels.gate(block.gate_up(x)))

@@ -9,8 +9,9 @@ from genq_engine.kernels.cpu import attention, elementwise, onednn, top_k
 from genq_engine.kernels.cpu import cache as paged
 from genq_engine.kernels.cpu import logits as passes
 from genq_engine.kernels.cpu.linear import PackedLinear
+from genq_engine.kernels.cpu.replay import Replayer
 from genq_engine.kernels.cpu.simd import LANES
-from genq_engine.kernels.reference import Kernels, Linear
+from genq_engine.kernels.reference import Forward, Kernels, Linear, Model
 
 
 class CpuKernels(Kernels):
@@ -31,8 +32,17 @@ class CpuKernels(Kernels):
     def new_cache(self, layer: AttentionLayer, blocks: int) -> LayerCache:
         return paged.new_cache(layer, blocks, self.dtype)
 
+    def bind(self, decoder: Model, caches: list[LayerCache]) -> Forward:
+        forward = super().bind(decoder, caches)
+        # Neither oneDNN nor transformers' own layers can be recorded.
+        return Replayer(forward) if getattr(decoder, "calls_only_kernels", False) and not self._use_onednn else forward
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return onednn.OneDnnLinear(weight, bias) if self._use_onednn else PackedLinear(weight, bias)
+
+    def embed(self, table: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        x, residual = elementwise.embed(table.contiguous(), batch.token_ids, self.activation_dtype)
+        return batch.embed(x), residual
 
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         return elementwise.add_norm(x.contiguous(), residual, norm)

@@ -1,7 +1,8 @@
 """Paged attention for prefill and decode alike, reading the cache in place.
 
-A task is a few neighbouring tokens of one span, with all their queries that share one KV head. It walks the
-context a stretch at a time and keeps a running softmax, so a stretch is read once for all of its rows.
+A task is a few neighbouring tokens, with all their queries that share one KV head. It walks the context a stretch at a
+time and keeps a running softmax, so a stretch is read once for all the rows that have it: those of one span, and those
+of jobs that share a prefix.
 """
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache
 from genq_engine.kernels.cpu.cache import padded
-from genq_engine.kernels.cpu.compiler import kernel, routine
+from genq_engine.kernels.cpu.compiler import inlined, routine
+from genq_engine.kernels.cpu.launch import kernel
 from genq_engine.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -26,48 +28,47 @@ from genq_engine.kernels.cpu.simd import (
     store,
     write,
 )
-from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like
+from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like, empty
 from genq_engine.kernels.cpu.tiles import TILE_ROWS, for_each_height, load_tile, multiply, store_tile, zero_tile
 
 _TASK_ROWS = 8 * TILE_ROWS
+_TASKS_PER_THREAD = 8
 _STRETCH = 256
+_NO_WINDOW = 2**31
 _ZERO, _ONE, _MASKED = np.float32(0), np.float32(1), np.float32(-np.inf)
 _LOWEST = np.finfo(np.float32).min
 
 
 def attend(query: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> Tensor:
     tokens = query.shape[0]
-    out = torch.empty_like(query)
+    enough_tasks = _TASKS_PER_THREAD * torch.get_num_threads()
+    task_tokens = max(1, min(_TASK_ROWS * layer.kv_heads // layer.heads, tokens * layer.kv_heads // enough_tasks))
+    out = empty(query.shape, query.dtype)
     _attend(
-        tokens * layer.kv_heads, 1,
+        -(-tokens // task_tokens) * layer.kv_heads, 1, task_tokens,
         out.data_ptr(), query.data_ptr(), LIKE[query.dtype], tokens, layer.heads, layer.kv_heads, layer.head_dim,
         cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[cache.keys.dtype], cache.keys.shape[1],
-        batch.positions.data_ptr(), batch.token_spans.data_ptr(), batch.span_starts.data_ptr(),
+        batch.positions.data_ptr(), batch.token_spans.data_ptr(),
         batch.block_tables.data_ptr(), batch.block_tables.shape[1],
-        layer.scale, layer.window, layer.softcap, 0 if layer.sinks is None else layer.sinks.data_ptr(),
+        float(layer.scale), layer.window or _NO_WINDOW, float(layer.softcap),
+        0 if layer.sinks is None else layer.sinks.data_ptr(),
     )  # fmt: skip
     return out
 
 
 @kernel
 def _attend(
-    task: int,
+    task: int, task_tokens: int,
     out: int, query: int, like: Like, tokens: int, heads: int, kv_heads: int, head_dim: int,
     keys: int, values: int, cache_like: Like, blocks: int,
-    positions: int, token_spans: int, span_starts: int,
+    positions: int, token_spans: int,
     block_tables: int, table_width: int,
     scale: float, window: int, softcap: float, sinks: int,
 ) -> None:  # fmt: skip
-    kv_head, token = divmod(task, tokens)
-    group = heads // kv_heads
-    task_tokens = max(1, _TASK_ROWS // group)
-    span = pointer(token_spans, INT64)[token]
-    if (token - pointer(span_starts, INT64)[span]) % task_tokens:
-        return  # An earlier token's task covers this one.
-    rows = min(task_tokens, pointer(span_starts, INT64)[span + 1] - token) * group
-    position = pointer(positions, INT64)[token]
-    window = window or position + task_tokens
-    table = pointer(block_tables, INT64) + span * table_width
+    kv_head, run = divmod(task, -(-tokens // task_tokens))
+    token, group = run * task_tokens, heads // kv_heads
+    rows = min(task_tokens, tokens - token) * group
+    position_of, span_of = pointer(positions, INT64) + token, pointer(token_spans, INT64) + token
     width = padded(head_dim)
     head_keys = pointer(keys, cache_like) + kv_head * blocks * head_dim * LANES
     head_values = pointer(values, cache_like) + kv_head * blocks * width * LANES
@@ -84,28 +85,58 @@ def _attend(
             sums[row * width + i] = _ZERO
         best[row], mass[row] = (pointer(sinks, FLOAT32)[head], _ONE) if sinks else (_LOWEST, _ZERO)
 
-    oldest = max(0, position + 1 - window)
-    for stretch in range(oldest // _STRETCH * _STRETCH, position + rows // group, _STRETCH):
-        for top in range(0, rows, TILE_ROWS):
-            height = min(TILE_ROWS, rows - top)
-            start = max(stretch, (position + top // group + 1 - window) // LANES * LANES)
-            count = min(stretch + _STRETCH, position + (top + height - 1) // group + 1) - start
+    tables = pointer(block_tables, INT64)
+    earliest, latest = _extremes(position_of, 0, rows // group)
+    for stretch in range(max(0, earliest + 1 - window) // _STRETCH * _STRETCH, latest + 1, _STRETCH):
+        end = 0
+        while end < rows:
+            top, end = end, end + 1
+            while end < min(top + TILE_ROWS, rows) and _read_alike(
+                top // group, end // group, stretch, position_of, span_of, tables, table_width
+            ):
+                end += 1
+            low, high = _extremes(position_of, top // group, (end - 1) // group + 1)
+            start = max(stretch, (low + 1 - window) // LANES * LANES)
+            count = min(stretch + _STRETCH, high + 1) - start
             if count <= 0:
                 continue
-            pages = table + start // LANES
-            _score(height, scores, queries + top * head_dim, head_keys, pages, count, head_dim)
-            for row in range(top, top + height):
-                visible = position + row // group + 1 - start
+            pages = tables + (span_of[top // group] * table_width + start // LANES)
+            _score(end - top, scores, queries + top * head_dim, head_keys, pages, count, head_dim)
+            for row in range(top, end):
+                visible = position_of[row // group] + 1 - start
                 row_scores = scores + (row - top) * _STRETCH
                 _cap_and_mask(row_scores, count, visible - window, visible, np.float32(softcap))
                 _softmax(row_scores, count, best + row, mass + row, sums + row * width, width)
-            _add_values(height, sums + top * width, scores, head_values, pages, count, width)
+            _add_values(end - top, sums + top * width, scores, head_values, pages, count, width)
 
     for row in range(rows):
         head = kv_head * group + row % group
         target = pointer(out, like) + ((token + row // group) * heads + head) * head_dim
         for i in range(head_dim):
             write(target + i, sums[row * width + i] / mass[row])
+
+
+@inlined
+def _extremes(values: Pointer, first: int, end: int) -> tuple[int, int]:
+    low = high = values[first]
+    for i in range(first + 1, end):
+        low, high = min(low, values[i]), max(high, values[i])
+    return low, high
+
+
+@inlined
+def _read_alike(
+    one: int, other: int, stretch: int, position_of: Pointer, span_of: Pointer, tables: Pointer, table_width: int
+) -> bool:
+    """Whether two tokens find a stretch in the same blocks: they are of one span, or it lies in a prefix of both."""
+    if span_of[one] == span_of[other]:
+        return True
+    if min(position_of[one], position_of[other]) < stretch + _STRETCH - 1:
+        return False
+    for column in range(stretch // LANES, (stretch + _STRETCH) // LANES):
+        if tables[span_of[one] * table_width + column] != tables[span_of[other] * table_width + column]:
+            return False
+    return True
 
 
 @for_each_height

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
-from genq_engine.kernels.cpu.compiler import inlined, kernel
+from genq_engine.kernels.cpu.compiler import inlined
 from genq_engine.kernels.cpu.elementwise import rms_norm
+from genq_engine.kernels.cpu.launch import kernel
 from genq_engine.kernels.cpu.simd import LANES, Pointer, place, pointer, read, scratch, write
-from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, ROW_GRAIN, Like, large_empty
+from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, ROW_GRAIN, Like, empty, large_empty
 
 
 def new_cache(layer: AttentionLayer, blocks: int, dtype: torch.dtype) -> LayerCache:
@@ -34,7 +35,7 @@ def rotate_and_store(
     """Each row of `qkv` is `heads` queries, then the keys, then the values."""
     tokens = qkv.shape[0]
     kv_heads, blocks, head_dim, _ = cache.keys.shape
-    query = torch.empty(tokens, heads, head_dim, dtype=qkv.dtype)
+    query = empty((tokens, heads, head_dim), qkv.dtype)
     norms = (0, 0, 0.0)
     if qk_norms:
         norms = qk_norms[0].weight.data_ptr(), qk_norms[1].weight.data_ptr(), qk_norms[0].epsilon

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genq_engine.kernels.cpu.compiler import inlined, kernel
+from genq_engine.kernels.cpu.compiler import inlined
+from genq_engine.kernels.cpu.launch import kernel
 from genq_engine.kernels.cpu.simd import LANES, Pointer, load, pointer, store
-from genq_engine.kernels.cpu.tensors import FLOAT32, LIKE, Like, large_empty
+from genq_engine.kernels.cpu.tensors import FLOAT32, LIKE, ROW_GRAIN, Like, empty, large_empty
 from genq_engine.kernels.cpu.tiles import TILE_ROWS, Tile, for_each_height, multiply, zero_tile
 
 _BAND_ROWS = 16 * TILE_ROWS  # Few enough to stay in cache while the panels stream past.
@@ -36,7 +37,7 @@ class PackedLinear:
             raise ValueError(f"This layer takes {self._inputs} inputs, not {inputs}.")
         source = x.float().contiguous()
         rows = x.numel() // inputs
-        out = torch.empty(*leading, self._width, dtype=torch.float32)
+        out = empty((*leading, self._width), torch.float32)
         arguments = out.data_ptr(), source.data_ptr(), rows, inputs, self._width, *self._constants
         if 0 < rows < len(_PANELS_AT_ONCE):
             _few_rows(-(-self._width // (_PANELS_AT_ONCE[rows] * LANES)), 1, *arguments)
@@ -44,8 +45,16 @@ class PackedLinear:
             bands = -(-rows // _BAND_ROWS)
             _many_rows(bands * (self._width // LANES), 2, bands, *arguments)
         if self._width != self._outputs:
-            out = out[..., : self._outputs].contiguous()
+            padded, out = out, empty((*leading, self._outputs), torch.float32)
+            _trim(rows, ROW_GRAIN, out.data_ptr(), self._outputs, padded.data_ptr(), self._width)
         return out if x.dtype is torch.float32 else out.to(x.dtype)
+
+
+@kernel
+def _trim(row: int, out: int, size: int, padded: int, width: int) -> None:
+    source, target = pointer(padded, FLOAT32) + row * width, pointer(out, FLOAT32) + row * size
+    for i in range(size):
+        target[i] = source[i]
 
 
 @kernel

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from genq_engine.kernels.batch import Summary
-from genq_engine.kernels.cpu.compiler import inlined, kernel, reduction
+from genq_engine.kernels.cpu.compiler import inlined, reduction
+from genq_engine.kernels.cpu.launch import kernel
 from genq_engine.kernels.cpu.simd import LANES, Pointer, exp, lane_max, larger, load, pointer, scratch, splat
 from genq_engine.kernels.cpu.tensors import FLOAT32, INT32, INT64, ROW_GRAIN
 

@@ -44,7 +44,7 @@ class _VectorModel(models.PrimitiveModel):
 _vector = _VectorType()
 
 
-def _instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make `emit(builder, *values)` callable from numba. `result` is a type, or derives one from the arguments."""
 
     def define(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,20 +85,20 @@ def _filled(kind: Any, value: float) -> Any:
     return ir.Constant(kind, [ir.Constant(kind.element, value)] * kind.count if hasattr(kind, "count") else value)
 
 
-@_instruction(lambda _address, like: types.CPointer(like))
+@instruction(lambda _address, like: types.CPointer(like))
 def pointer(builder: Any, address: Any, like: Any) -> Any:
     """The memory at an integer address, as elements of the type of `like`."""
     return builder.inttoptr(address, like.type.as_pointer())
 
 
-@_instruction(types.float32)
+@instruction(types.float32)
 def read(builder: Any, source: Any) -> Any:
     """One float32 or bfloat16 element, as float32."""
     value = builder.load(source)
     return value if value.type == _F32 else builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), _F32)
 
 
-@_instruction(types.void)
+@instruction(types.void)
 def write(builder: Any, target: Any, value: Any) -> None:
     """Store a float32 as the target's type, rounding to the nearest even."""
     if target.type.pointee == _I16:
@@ -110,7 +110,7 @@ def write(builder: Any, target: Any, value: Any) -> None:
     builder.store(value, target)
 
 
-@_instruction(_vector)
+@instruction(_vector)
 def load(builder: Any, source: Any) -> Any:
     """LANES elements, each stored where `place` says."""
     if source.type.pointee == _F32:
@@ -121,7 +121,7 @@ def load(builder: Any, source: Any) -> Any:
     return builder.bitcast(builder.shuffle_vector(low, high, _lanes(range(LANES))), _VECTOR)
 
 
-@_instruction(types.int64)
+@instruction(types.int64)
 def place(builder: Any, target: Any, lane: Any) -> Any:
     """Where a vector's lane is stored. bfloat16 interleaves its halves, so one load and two bit operations widen it."""
     if target.type.pointee == _F32:
@@ -130,23 +130,23 @@ def place(builder: Any, target: Any, lane: Any) -> Any:
     return builder.add(builder.shl(builder.urem(lane, half), lane.type(1)), builder.udiv(lane, half))
 
 
-@_instruction(types.void)
+@instruction(types.void)
 def store(builder: Any, target: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(target, _VECTOR.as_pointer()), align=4)
 
 
-@_instruction(_vector)
+@instruction(_vector)
 def splat(builder: Any, value: Any) -> Any:
     first = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), value, _I32(0))
     return builder.shuffle_vector(first, first, _lanes([0] * LANES))
 
 
-@_instruction(_vector)
+@instruction(_vector)
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _multiply_add(builder, a, b, c)
 
 
-@_instruction(_vector)
+@instruction(_vector)
 def larger(builder: Any, a: Any, b: Any) -> Any:
     """Lane by lane; `b` where either is NaN."""
     return _larger(builder, a, b)
@@ -159,12 +159,12 @@ def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return builder.extract_element(vector, _I32(0))
 
 
-@_instruction(types.float32)
+@instruction(types.float32)
 def lane_sum(builder: Any, vector: Any) -> Any:
     return _fold(builder, vector, builder.fadd)
 
 
-@_instruction(types.float32)
+@instruction(types.float32)
 def lane_max(builder: Any, vector: Any) -> Any:
     return _fold(builder, vector, partial(_larger, builder))
 
@@ -174,7 +174,7 @@ _FIT_POINTS = np.cos(np.linspace(0, np.pi, 64)) / 2
 _EXP2 = [*np.polyfit(_FIT_POINTS, 2**_FIT_POINTS, 5, w=2**-_FIT_POINTS).tolist()[:-1], 1.0]  # exp(0) is exact.
 
 
-@_instruction(_same_as_first)
+@instruction(_same_as_first)
 def exp(builder: Any, x: Any) -> Any:
     """Of a float32 or a vector. Tiny results are 0, which keeps slow denormals out of later products."""
     floats = x.type
@@ -194,7 +194,7 @@ def exp(builder: Any, x: Any) -> Any:
     return builder.select(tiny, _filled(floats, 0), builder.fmul(result, scale))
 
 
-@_instruction(types.void)
+@instruction(types.void)
 def prefetch(builder: Any, source: Any) -> None:
     """Start loading a vector's worth of memory. Any address is allowed."""
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
@@ -205,18 +205,12 @@ def prefetch(builder: Any, source: Any) -> None:
         builder.call(function, [line, _I32(0), _I32(2), _I32(1)])  # For reading, into level 2, as data.
 
 
-@_instruction(types.CPointer(types.float32))
+@instruction(types.CPointer(types.float32))
 def scratch(builder: Any, size: Any) -> Any:
     """Uninitialised float32 on the stack, until the calling routine returns."""
     memory = builder.alloca(_F32, size)
     memory.align = 64
     return memory
-
-
-@_instruction(types.int64)
-def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
-    """Atomically add to the int64 at an address, and return what it held."""
-    return builder.atomic_rmw("add", builder.inttoptr(address, amount.type.as_pointer()), amount, "monotonic")
 
 
 @type_callable(operator.add)

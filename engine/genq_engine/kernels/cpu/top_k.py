@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genq_engine.kernels.cpu.compiler import inlined, kernel
+from genq_engine.kernels.cpu.compiler import inlined
+from genq_engine.kernels.cpu.launch import kernel
 from genq_engine.kernels.cpu.simd import Pointer, pointer, read
 from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like
 
