@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from genq_engine.hardware import choose_device, default_threads, size_engine
+from genq_engine.hardware import choose_device, deep_context, default_threads, size_engine
 from genq_engine.intake import Intake
 from genq_engine.job import Ending, Job, Progress, Update
 from genq_engine.kernels import choose_kernels
@@ -45,12 +45,15 @@ class Engine:
         with explained(settings.model, settings.revision):
             checkpoint, model = load_checkpoint(settings, device)
             kernels = choose_kernels(device, model.dtype)
+            weights = model.num_parameters(exclude_embeddings=True)
             decoder = build_decoder(model, kernels, checkpoint.max_context)
             if checkpoint.images:
                 checkpoint.images.tower.to(device, kernels.activation_dtype)
             sizes = size_engine(settings, decoder.layers, kernels, checkpoint.max_context, checkpoint.vocabulary.size)
             pool = BlockPool(sizes.blocks, kernels.block_size)
-            scheduler = Scheduler[Job](pool, sizes.max_jobs, sizes.chunk_size, sizes.max_scored)
+            scheduler = Scheduler[Job](
+                pool, sizes.max_jobs, sizes.chunk_size, sizes.max_scored, deep_context(weights, decoder.layers)
+            )
             runner = Runner(decoder, kernels, pool.size, checkpoint.vocabulary)
             return cls(checkpoint, scheduler, runner, sizes.cheap_tokens if settings.speculation else 0)
 
@@ -71,6 +74,12 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._jobs) if self._only is None else self._only in self._jobs
+
+    @property
+    def has_milestone(self) -> bool:
+        """Whether an update that is yet to be taken has a prompt's progress, which a first token does, or an ending."""
+        with self._lock:
+            return any(update.prefilled or update.ending for update in self._updates)
 
     @property
     def longest_job(self) -> int:

@@ -32,6 +32,7 @@ class _Defaults(NamedTuple):
 # A host's memory is shared, with other workers among others. A card's is the worker's own.
 _CPU = _Defaults(max_jobs=64, chunk_size=256, cheap_tokens=18, memory_share=0.25)
 _ACCELERATOR = _Defaults(max_jobs=256, chunk_size=2048, cheap_tokens=128, memory_share=0.8)
+_SHALLOW_CONTEXT = 2048  # A model that is deep sooner is so small that its steps are quick anyway.
 _SCORED_LOGITS = 2**26  # For `prompt_logprobs`, in one step, however large the chunk.
 
 
@@ -76,6 +77,12 @@ def free_memory(device: torch.device) -> int:
             stats = dict(line.split() for line in (CGROUP / stat_file).read_text().splitlines())
             free = min(free, int(limit) - int(stats[used]))
     return free
+
+
+def deep_context(weights: int, layers: list[AttentionLayer]) -> int:
+    """How far into a prompt a token's attention costs as much as its matrix products."""
+    per_token = sum(2 * layer.heads * layer.head_dim for layer in layers if not layer.window)
+    return max(_SHALLOW_CONTEXT, weights // max(per_token, 1))
 
 
 def size_engine(

@@ -15,9 +15,9 @@ HIGH, NORMAL, LOW = range(3)
 
 
 class Bench:
-    def __init__(self, blocks=64, max_jobs=8, chunk_size=16):
+    def __init__(self, blocks=64, max_jobs=8, chunk_size=16, deep=1000):
         self.pool = BlockPool(blocks, BLOCK)
-        self.scheduler = Scheduler(self.pool, max_jobs, chunk_size, MAX_SCORED)
+        self.scheduler = Scheduler(self.pool, max_jobs, chunk_size, MAX_SCORED, deep)
         self.final_length = {}
         self.endings = Counter()
         self.tokens_computed = 0
@@ -85,7 +85,7 @@ def test_random_arrivals_and_cancels_leak_nothing_and_end_each_job_once(seed, mo
     monkeypatch.setattr("genq_engine.scheduling.scheduler.LOW_PRIORITY_TURN", [1, 2, 16][seed % 3])
     rng = random.Random(seed)
     blocks = rng.randint(2, 16)
-    bench = Bench(blocks, max_jobs=rng.randint(1, 6), chunk_size=rng.choice([1, 2, 8, 32]))
+    bench = Bench(blocks, max_jobs=rng.randint(1, 6), chunk_size=rng.choice([1, 2, 8, 32]), deep=[5, 1000][seed % 2])
     stems = [rng.choices(range(3), k=blocks * BLOCK) for _ in range(2)]
     for _ in range(80):
         for _ in range(rng.choice([0, 0, 0, 1, 3])):
@@ -118,6 +118,38 @@ def test_a_long_prompt_does_not_stall_a_decoding_job():
     for step in range(1, 6):
         bench.step()
         assert (len(talker.sequence.token_ids), long.sequence.computed) == (3 + step, 16 * step)
+
+
+def chunks_of(bench, job):
+    lengths = []
+    while not job.decoding:
+        before = job.sequence.computed
+        bench.step()
+        lengths.append(job.sequence.computed - before)
+    return lengths
+
+
+@pytest.mark.parametrize(
+    ("beside", "expected"),
+    [(None, [16] * 7), (NORMAL, [16] * 2 + [8] * 8 + [4] * 4), (HIGH, [4] * 8 + [2] * 32 + [1] * 15)],
+)
+def test_chunks_shrink_with_depth_beside_a_stream_and_more_beside_an_urgent_one(beside, expected):
+    bench = Bench(blocks=100, deep=32)
+    if beside is not None:
+        bench.add([200], 200, beside)
+        bench.step()
+    assert chunks_of(bench, bench.add(range(112), new_tokens=5)) == expected
+
+
+def test_short_prompts_pass_a_long_one_which_keeps_half_of_the_steps():
+    bench = Bench(blocks=100)
+    long = bench.add(range(300))
+    bench.step()
+    assert bench.scheduler.room(NORMAL) == (7, 16, 16)
+    short = [bench.add([n] * 16) for n in range(5)]
+    for _ in range(10):
+        bench.step()
+    assert [bench.endings[job] for job in short] == [1] * 5 and long.sequence.computed == 16 * 6
 
 
 def test_jobs_that_arrive_together_compute_their_prefix_once():

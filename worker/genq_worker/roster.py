@@ -28,7 +28,7 @@ class Roster:
         self.endings: Counter[str] = Counter()
         self.has_news = Bell()
         self.has_room = Bell()
-        self.stepper = Stepper(engine, self.has_news.ring, watchdog)
+        self.stepper = Stepper(engine, self.collect, self.has_news.ring, watchdog)
         self.trial: Trial | None = None
         self.claims_made = 0  # Every job that those calls gave this worker has been admitted.
         self._preparer = Preparer(engine, watchdog, log)

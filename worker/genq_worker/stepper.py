@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,15 +11,23 @@ from genq_worker.watchdog import Watchdog
 
 # While Redis takes no reports, what the engine writes piles up here. After so many steps, it waits.
 MOST_UNREPORTED_STEPS = 256
+# Steps that are quicker than this share a report. Each one takes CPU from the engine, and no reader could tell.
+REPORT_INTERVAL = 0.025
+_FEW_JOBS = 16  # With no more than these, a first token or an ending is reported at once.
 
 
 class Stepper:
-    def __init__(self, engine: Engine, after_step: Callable[[], None], watchdog: Watchdog) -> None:
+    def __init__(
+        self, engine: Engine, collect: Callable[[], None], report: Callable[[], None], watchdog: Watchdog
+    ) -> None:
+        """`collect` takes the engine's updates, and `report` has them sent to Redis too. Both run on the loop."""
         self.steps = 0
         self.is_stepping = False
         self._reported_steps = 0
         self._engine = engine
-        self._after_step = after_step
+        self._collect = collect
+        self._report = report
+        self._report_due = 0.0
         self._watchdog = watchdog
         self._has_work = threading.Event()
         self._stopping = False
@@ -51,7 +60,15 @@ class Stepper:
                 with self._watchdog.watching("A step of the engine"):
                     self._engine.step()
                 self.steps, self.is_stepping = self.steps + 1, False
-                loop.call_soon_threadsafe(self._after_step)
+                self._pass_on(loop)
             else:
                 self._has_work.wait()
                 self._has_work.clear()
+
+    def _pass_on(self, loop: asyncio.AbstractEventLoop) -> None:
+        now, milestone = time.monotonic(), self._engine.has_milestone
+        if now >= self._report_due or (milestone and len(self._engine.scheduler.jobs) <= _FEW_JOBS):
+            self._report_due = now + REPORT_INTERVAL
+            loop.call_soon_threadsafe(self._report)
+        elif milestone:  # It may have made room.
+            loop.call_soon_threadsafe(self._collect)

@@ -10,6 +10,7 @@ from genq_engine.scheduling.sequence import Sequence
 from genq_protocol.request import LOW_PRIORITY_TURN
 
 FOREMOST = -1  # A rank above every priority, which no other job can be promoted to.
+_DEFERENCE = 4  # Beside a more urgent job, a prompt's chunks are so many times smaller.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -72,15 +73,17 @@ class Room(NamedTuple):
 
 
 class Scheduler(Generic[JobT]):
-    def __init__(self, pool: BlockPool, max_jobs: int, chunk_size: int, max_scored: int) -> None:
+    def __init__(self, pool: BlockPool, max_jobs: int, chunk_size: int, max_scored: int, deep: int) -> None:
         self.pool = pool
         self.max_jobs = max_jobs
         self.chunk_size = chunk_size
         self.max_scored = max_scored  # Prompt tokens with logits in one step. Each takes a row of the vocabulary.
+        self.deep = deep  # Each so many tokens of context cost a prompt token as much again.
         self.jobs: list[JobT] = []  # Running and waiting, most urgent first.
         self.preemptions = 0
         self._arrivals = count()
         self._overtakes = 0
+        self._short_prompts_turn = False
 
     def add(self, job: JobT) -> None:
         job.arrival = next(self._arrivals)
@@ -120,9 +123,12 @@ class Scheduler(Generic[JobT]):
                 prefixes = self._cached_prefixes(job)
                 blocks -= self.pool.cost_to_start(prefixes)
                 prefill -= job.pending - sum(map(len, prefixes.values())) * self.pool.block_size
-            elif not job.decoding:
+            elif not (job.decoding or self._is_long(job)):
                 prefill -= job.pending
-        return Room(self.max_jobs - len(ahead), blocks * self.pool.block_size, prefill)
+        tokens = blocks * self.pool.block_size
+        if any(map(self._is_long, ahead)):  # Only short prompts could start beside it.
+            tokens, prefill = min(tokens, self.chunk_size), prefill - self.chunk_size
+        return Room(self.max_jobs - len(ahead), tokens, prefill)
 
     def _grow(self, running: list[JobT]) -> None:
         """Find a slot for each running job's newest token, at the cost of the least urgent jobs."""
@@ -138,7 +144,7 @@ class Scheduler(Generic[JobT]):
         being_written: set[PrefixKey] = set()
         budget, scoring_budget, admitting = self.chunk_size, self.max_scored, True
         new = [job for job in self.jobs if job.cached_tokens is None]
-        for job in list(self.jobs):
+        for job in self._prefill_order():
             if budget <= 0:
                 break
             scoring = bool(job.sequence.unscored)
@@ -151,14 +157,33 @@ class Scheduler(Generic[JobT]):
                 # Nothing passes a job that does not fit, or a long prompt could wait for ever.
                 if not (admitting := self._admit(job, prefixes, running)):
                     continue
-            chunk = chunks[job] = Chunk.of(job, min(budget, scoring_budget) if scoring else budget)
+            price = self._token_price(job, running)
+            affordable = max(1, budget // price)
+            chunk = chunks[job] = Chunk.of(job, min(affordable, scoring_budget) if scoring else affordable)
             being_written.update(self.pool.key(s, s.blocks, s.shared_blocks) for s in job.sequences)
-            budget -= sum(chunk.lengths)
+            budget -= price * sum(chunk.lengths)
             scoring_budget -= chunk.lengths[0] if scoring else 0
         for job in new:  # Only now: a promoted job could preempt one that already has a chunk.
             if job.running:
                 self._promote_overtaken(job)
         return chunks
+
+    def _prefill_order(self) -> list[JobT]:
+        """In every other step, a long prompt lets short ones of its rank go first."""
+        self._short_prompts_turn ^= True
+        if not self._short_prompts_turn or not any(map(self._is_long, self.jobs)):
+            return list(self.jobs)
+        return sorted(self.jobs, key=lambda job: (job.rank, job.pending > self.chunk_size))
+
+    def _is_long(self, job: JobT) -> bool:
+        return job.running and job.pending > 2 * self.chunk_size
+
+    def _token_price(self, job: JobT, running: list[JobT]) -> int:
+        """The budget that each of a prompt's tokens takes. Dearer tokens keep the step short for other jobs."""
+        if len(running) == 1:
+            return 1
+        by_depth = 1 << (1 + job.sequence.computed // self.deep).bit_length() - 1
+        return by_depth * (_DEFERENCE if running[0].rank < job.rank else 1)
 
     def _cached_prefixes(self, job: JobT) -> Prefixes:
         return {sequence: self.pool.cached_prefix(sequence) for sequence in job.sequences}
