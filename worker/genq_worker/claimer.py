@@ -12,7 +12,7 @@ from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
 
 _POLL_INTERVAL = 0.25
-_COURTESY_INTERVAL = 0.025
+_COURTESY_INTERVAL = 0.015
 
 
 class Claimer:

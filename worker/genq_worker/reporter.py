@@ -1,4 +1,4 @@
-"""After every step, and on a timer: one round trip that publishes, renews leases and reads the cancel keys."""
+"""After a step, and on a timer: one round trip that publishes, renews leases and reads the cancel keys."""
 
 import time
 
@@ -6,7 +6,7 @@ from genq_worker.link import Link
 from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
 
-_POLL_INTERVAL = 0.1  # Finds a cancel key that was set during a long step and not announced.
+_POLL_INTERVAL = 0.1  # During a long step, finds a cancel key that was not announced, and tokens left unreported.
 
 
 class Reporter:
@@ -43,6 +43,7 @@ class Reporter:
         verdicts = await self._link.attempt(
             "report",
             reports=reports,
+            affinity=self._settings.affinity,
             renew=self._settings.lease_ms if renewing else 0,
             fingerprint=roster.engine.checkpoint.fingerprint,
         )

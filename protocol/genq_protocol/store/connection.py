@@ -131,7 +131,7 @@ class Store:
             "DEFAULT_TTL": DEFAULT_RESULT_TTL * 1000,
         }
         header = "".join(f"local {name} = {value}\n" for name, value in constants.items())
-        return header + "\n".join((lua / f"{name}.lua").read_text() for name in ("job", script))
+        return header + "\n".join((lua / f"{name}.lua").read_text() for name in ("job", "affinity", script))
 
 
 def _lua_table(strings: dict[str, str]) -> str:

@@ -20,6 +20,7 @@ QUEUE_PREFIX = "genq:"
 
 # Whole keys, and prefixes that take a job id, a queue name, a worker name or a group.
 KEYS: dict[str, str] = {
+    "affinity": "genq:affinity",
     "log": "genq:log:",
     "cancel": "genq:cancel:",
     "group": "genq:group:",

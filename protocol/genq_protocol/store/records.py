@@ -21,6 +21,7 @@ from genq_protocol.limits import MAX_REQUEST_BYTES
 from genq_protocol.prompts import AnyPrompt, Message, as_chat, images_in
 from genq_protocol.request import Request
 from genq_protocol.result import Result
+from genq_protocol.store.affinity import affinity_key
 from genq_protocol.store.layout import FORMAT, queue_name
 
 FUNCTION = "genq.generate"  # Only a label: nothing is ever imported by name.
@@ -58,6 +59,7 @@ def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
         "genq_ttl": _milliseconds(request.result_ttl),
         "genq_patience": request.queue_timeout and _milliseconds(request.queue_timeout),
         "genq_group": request.group,
+        "genq_affinity": affinity_key(written),
     }
     return {name: value for name, value in (job.to_dict() | ours).items() if value not in (None, "")}
 

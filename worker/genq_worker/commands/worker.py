@@ -44,6 +44,10 @@ def worker(
         bool,
         typer.Option(envvar="GENQ_SPECULATION", help="Guess ahead where a job repeats its text."),
     ] = True,
+    affinity: Annotated[
+        bool,
+        typer.Option(envvar="GENQ_AFFINITY", help="Draw each conversation's next turn to the worker with its cache."),
+    ] = True,
     grace: Annotated[
         float, setting("grace", "Seconds that jobs get to finish after SIGTERM or Ctrl-C.", min=0)
     ] = WorkerSettings.grace,
@@ -54,7 +58,10 @@ def worker(
     """Run jobs for one model until stopped. Start more workers to share the load."""
     endpoint = endpoint_of(redis_url)
     settings = WorkerSettings(
-        model=TypeAdapter(Name).validate_python(name or model), grace=grace, step_timeout=step_timeout
+        model=TypeAdapter(Name).validate_python(name or model),
+        affinity=affinity,
+        grace=grace,
+        step_timeout=step_timeout,
     )
     log = make_logger().bind(worker=settings.name)
     if doubt := asyncio.run(_try_redis(endpoint)):  # Before the model, which may take minutes to load.

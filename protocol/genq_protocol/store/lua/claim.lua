@@ -3,6 +3,7 @@
 
 local LOOK_AHEAD = 2000  -- Entries that one call will pass over or clear away.
 local COURTESY = 100  -- How long a new job is left for a less busy worker.
+local AFFINITY_WAIT = 40  -- And for the worker that has its prefix cached.
 
 if is_full or redis.call('EXISTS', KEY.suspended) == 1 then return {0, {}} end
 
@@ -27,6 +28,7 @@ local function take(job, is_suspect)
     redis.call('LREM', KEY.queue .. job.queue, 1, job.id)
     redis.call('ZREM', KEY.deadlines, job.id)
     redis.call('PERSIST', job.key)
+    forget_served(job)
     set_status(job, 'started', 'started_at')
     set(job, {execution = call.execution, claimed = now, role = is_suspect and 'paused'})
     redis.call('HSET', job.key, 'worker_name', call.worker)
@@ -49,11 +51,21 @@ local function belongs_elsewhere(job, fingerprints)
     return job.fingerprint and job.fingerprint ~= call.fingerprint and (call.recovering or fingerprints[job.fingerprint])
 end
 
-local claims = {}
+local function has_room(worker)
+    local key = KEY.worker .. worker
+    return redis.call('SCARD', key .. ':executions') < number(redis.call('HGET', key, 'genq_slots'))
+end
+
+local function awaits_its_cache(job)
+    local worker = now - number(job.queued) < AFFINITY_WAIT and served_by(job)
+    return worker and worker ~= call.worker and has_room(worker)
+end
+
+local claims, left_for_others = {}, false
 
 -- Returns 'empty' if the queue has nothing more for us, 'full' or 'courtesy'.
 local function fill(offer)
-    local key, passed_over = KEY.queue .. offer.queue, 0
+    local key, passed_over, has_its_share = KEY.queue .. offer.queue, 0, false
     if redis.call('EXISTS', key) == 0 then return 'empty' end
     local share, fingerprints = survey(offer.queue)
     for _ = 1, LOOK_AHEAD do
@@ -67,6 +79,11 @@ local function fill(offer)
             passed_over = passed_over + 1
         elseif job.images and offer.with_images <= 0 then  -- It would only wait here, and the jobs behind need not.
             passed_over = passed_over + 1
+        elseif passed_over < FRONT and awaits_its_cache(job) then
+            passed_over, left_for_others = passed_over + 1, true
+        elseif #claims >= share and now - number(job.queued) < COURTESY and served_by(job) ~= call.worker then
+            passed_over, left_for_others, has_its_share = passed_over + 1, true, true
+            if passed_over >= FRONT then break end
         else
             local size = number(job.size)
             -- A prompt that looks too long for us is taken at once, so that it fails and holds up nobody.
@@ -75,18 +92,16 @@ local function fill(offer)
                 if #claims == 0 and call.can_try then claims[1] = take(job, true) end
                 return 'full'
             end
-            if #claims >= share and now - number(job.queued) < COURTESY then return 'courtesy' end
             claims[#claims + 1] = take(job)
             offer.with_images = offer.with_images - (job.images and 1 or 0)
             offer.cache_tokens = offer.cache_tokens - size
             offer.prefill_tokens = offer.prefill_tokens - size
         end
     end
-    return 'empty'
+    return has_its_share and 'courtesy' or 'empty'
 end
 
 for _, offer in ipairs(call.offers) do
-    local stopped_by = fill(offer)
-    if stopped_by ~= 'empty' or #claims > 0 then return {stopped_by == 'courtesy' and 1 or 0, claims} end
+    if fill(offer) ~= 'empty' or #claims > 0 then break end
 end
-return {0, claims}
+return {left_for_others and 1 or 0, claims}

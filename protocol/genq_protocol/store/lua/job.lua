@@ -1,4 +1,4 @@
--- A job's record and its transitions. This file comes before every other script but server.lua.
+-- A job's record and its transitions. This file and affinity.lua come before every other script but server.lua.
 -- Times are milliseconds on Redis's clock; `call.stamp` is the caller's time, in the form RQ displays.
 
 local call = cjson.decode(ARGV[1])
@@ -8,6 +8,7 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 -- Our fields live in RQ's job hash, with "genq_" before these names.
 local WORDS = {
     'digest', 'group', 'fingerprint',
+    'affinity',   -- the same for every turn of a conversation
     'final',      -- the status that it ended with
     'execution',  -- names the current claim: only its holder may write to the log
     'role',       -- 'trial' while it runs alone as a suspect, and 'paused' while another job does
@@ -106,11 +107,14 @@ local function leave_registries(job)
     end
 end
 
+-- Entries at the front of a queue that a claim may leave for other workers, so any of them may be one to take.
+local FRONT = 32
+
 local function enqueue(job, push)
     set_status(job, 'queued', 'enqueued_at')
     set(job, {queued = now})
     redis.call('SADD', KEY.queues, KEY.queue .. job.queue)
-    if redis.call(push, KEY.queue .. job.queue, job.id) == 1 then
+    if redis.call(push, KEY.queue .. job.queue, job.id) <= FRONT then
         announce(CHANNEL.queued .. job.queue, '')
     end
 end

@@ -29,6 +29,10 @@ local function deliver(id, execution, role, first_seq, events, ending, outcome)
         set(job, {role = role ~= '' and role})
     end
 
+    if call.affinity and job.affinity and ending ~= '' and ending ~= 'handed back' and ending ~= 'failed' then
+        note_served(job)
+    end
+
     if ending == 'handed back' then
         put_back(job, now)
     elseif ending == 'cancelled' or ending == 'timeout' then
