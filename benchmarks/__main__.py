@@ -22,7 +22,7 @@ from genq_protocol import GenqError
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     names = [name for name in [*WORKLOADS, *TEXT_WORKLOADS] if name in options.workloads]
-    cancels = "cancel" in options.workloads
+    cancels, latency = "cancel" in options.workloads, "latency" in options.workloads
     run = f"{options.model}, {options.dtype} on {options.device}, seed {options.seed}"
     if options.redis_url:
         run += "\ngenq ran on an existing fleet, with that fleet's hardware, dtype, device and speculation."
@@ -37,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(f"{machine.describe(options.device)}\n{run}", *speeds, sep="\n\n", flush=True)
             if cancels:
                 print(f"\n{_time_cancels(options)}")
+            if latency:
+                print(f"\n{_time_latency(options)}")
     except (BenchmarkError, GenqError, TimeoutError) as error:
         sys.exit(f"error: {error}")
 
@@ -82,6 +84,13 @@ def _time_cancels(options: Namespace) -> str:
 
     trial = measure_cancels(options.redis_url, options.model, options.seed, options.cancel_tries)
     return report.cancel_table(asyncio.run(trial))
+
+
+def _time_latency(options: Namespace) -> str:
+    from benchmarks.latency import measure_latency
+
+    redis_url = options.redis_url if "genq" in options.targets else None
+    return asyncio.run(measure_latency(redis_url, options.peers, options.model, options.seed))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,16 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.targets.base import PATIENCE
 from genq import Client
 from genq_worker.private_redis import find_server, run_server
+
+# The command beside this interpreter: its environment may not be on PATH.
+GENQ = str(Path(sysconfig.get_path("scripts")) / "genq")
 
 
 @contextmanager
@@ -23,12 +26,13 @@ def local_redis() -> Iterator[str]:
         yield url
 
 
+def local_worker(url: str, model: str, *flags: str) -> AbstractContextManager[subprocess.Popen[bytes]]:
+    return serving(url, [GENQ, "worker", "--model", model, "--redis-url", url, "--grace", "0", *flags])
+
+
 @contextmanager
-def local_worker(url: str, model: str, *flags: str) -> Iterator[subprocess.Popen[bytes]]:
-    """Yields the process once the worker has registered."""
-    # The command beside this interpreter: its environment may not be on PATH.
-    genq = str(Path(sysconfig.get_path("scripts")) / "genq")
-    command = [genq, "worker", "--model", model, "--redis-url", url, "--grace", "0", *flags]
+def serving(url: str, command: list[str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Yields the process once its worker has registered."""
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log) as worker,

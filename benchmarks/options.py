@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from benchmarks.features import FEATURES
 from benchmarks.workloads import TEXT_WORKLOADS, WORKLOADS
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = ("genq", "engine", "no-speculation", "transformers")
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -17,9 +18,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--workloads",
         nargs="+",
-        choices=[*WORKLOADS, *TEXT_WORKLOADS, "cancel"],
+        choices=[*WORKLOADS, *TEXT_WORKLOADS, "cancel", "latency"],
         default=list(WORKLOADS),
-        help="default: the four of random tokens; cancel times genq alone",
+        help="default: the four of random tokens; cancel times genq alone; latency is token gaps under load",
     )
     add(
         "--targets",
@@ -40,7 +41,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="an OpenAI-compatible server that serves the same model; repeatable",
     )
     add("--rounds", type=_positive, default=3, help="default: %(default)s")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    add("--model", default=MODEL, help="default: %(default)s")
     add("--dtype", choices=DTYPES, default="bfloat16", help="default: %(default)s")
     add("--device", default="cpu", help="default: %(default)s")
     add("--redis-url", help="time the workers on this Redis (default: start a Redis and one worker)")
@@ -58,7 +59,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     names = [*options.targets, *(name for name, _ in options.peers)]
     if len(set(names)) < len(names):
         parser.error("each target and peer needs a name of its own")
-    if not names and set(options.workloads) != {"cancel"}:
+    if not names and not set(options.workloads) <= {"cancel", "latency"}:
         parser.error("nothing to time: give --targets or --peer")
     if options.features and "genq" not in options.targets:
         parser.error("--features needs the genq target")

@@ -10,12 +10,23 @@ from benchmarks.targets.base import PATIENCE, TokenCounts
 from benchmarks.workloads import SAMPLING, Job, Workload
 
 
+def completions_at(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+
+
+def body_of(job: Job, model: str) -> dict[str, object]:
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    return (
+        {"model": model, "prompt": job.prompt, "max_tokens": job.max_tokens, "ignore_eos": True} | streamed | SAMPLING
+    )
+
+
 class PeerTarget:
     job_limit: int | None = None
 
     def __init__(self, name: str, url: str, model: str) -> None:
         self.name = name
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+        self._url = completions_at(url)
         self._model = model
         # No proxy, which would be timed too. No idle connections, which tie up some servers' threads.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -30,17 +41,8 @@ class PeerTarget:
             return list(threads.map(self._complete, workload.jobs))
 
     def _complete(self, job: Job) -> TokenCounts:
-        body = {
-            "model": self._model,
-            "prompt": job.prompt,
-            "max_tokens": job.max_tokens,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **SAMPLING,
-        }
         try:
-            response = self._http.post(self._url, json=body)
+            response = self._http.post(self._url, json=body_of(job, self._model))
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise BenchmarkError(f"{self.name}: no answer from {self._url}: {error}") from error
         if not response.is_success:
