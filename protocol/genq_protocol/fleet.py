@@ -18,6 +18,8 @@ class WorkerInfo(Output):
     max_context: int
     running: int
     draining: bool
+    tokens_per_second: float = 0.0  # Output tokens, over the last three seconds.
+    cache_use: float = 0.0  # The share of KV blocks that running jobs hold, from 0 to 1.
 
 
 class QueueInfo(Output):

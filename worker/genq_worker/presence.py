@@ -1,5 +1,6 @@
 """Keeps the worker on RQ's books, and puts back the jobs of workers that have gone silent."""
 
+import time
 from typing import Any
 
 from structlog.typing import FilteringBoundLogger
@@ -8,6 +9,7 @@ from genq_protocol import JobFailed, WorkerInfo
 from genq_protocol.store import records
 from genq_protocol.store.bell import Bell
 from genq_worker.link import Link
+from genq_worker.rate import Rate
 from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
 
@@ -19,6 +21,7 @@ class Presence:
         self._link = link
         self._log = log
         self._rq_fields = records.worker_fields(settings.name, settings.queues)
+        self._token_rate = Rate()
         self._changed = Bell()
         self._draining = False
         self._stopping = False
@@ -49,6 +52,7 @@ class Presence:
     def heartbeat(self) -> dict[str, Any]:
         """The whole record each time, so that it returns if Redis loses it."""
         settings, engine, endings = self._settings, self._roster.engine, self._roster.endings
+        meter = self._roster.meter
         info = WorkerInfo(
             name=settings.name,
             model=settings.model,
@@ -59,6 +63,8 @@ class Presence:
             max_context=engine.longest_job,
             running=len(self._roster.assignments),
             draining=self._draining,
+            tokens_per_second=round(self._token_rate.update(time.monotonic(), meter.output_tokens), 1),
+            cache_use=meter.cache_use,
         )
         fields = self._rq_fields | {
             "state": "busy" if info.running else "idle",

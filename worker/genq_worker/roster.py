@@ -11,6 +11,7 @@ from genq_engine import Engine, Job, Room
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority
 from genq_protocol.store.bell import Bell
 from genq_worker.assignment import Assignment
+from genq_worker.meter import Meter
 from genq_worker.preparing import Preparer
 from genq_worker.stepper import Stepper
 from genq_worker.trial import Trial
@@ -26,6 +27,7 @@ class Roster:
         self.engine = engine
         self.assignments: dict[str, Assignment] = {}
         self.endings: Counter[str] = Counter()
+        self.meter = Meter(engine)
         self.has_news = Bell()
         self.has_room = Bell()
         self.stepper = Stepper(engine, self.collect, self.has_news.ring, watchdog)
@@ -67,7 +69,8 @@ class Roster:
 
     def collect(self) -> None:
         """Pass the engine's updates to their assignments."""
-        for update in self.engine.take_updates():
+        self.meter.note_updates(updates := self.engine.take_updates())
+        for update in updates:
             if assignment := self.assignments.get(update.job_id):
                 assignment.absorb(update)
                 if update.ending or update.prefilled:
