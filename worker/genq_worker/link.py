@@ -21,6 +21,7 @@ class Link:
         self._log = log
         self._created = time.monotonic()
         self._up_since: float | None = -math.inf
+        self._answered = self._created  # When the latest call that Redis answered was made.
 
     @property
     def since_outage(self) -> float:
@@ -30,6 +31,10 @@ class Link:
     def uptime(self) -> float:
         """There may have been an outage just before this worker started."""
         return min(self.since_outage, time.monotonic() - self._created)
+
+    def answered_within(self, seconds: float) -> bool:
+        """A stalled Redis fails no call until that times out."""
+        return self._up_since is not None and time.monotonic() - self._answered < seconds
 
     async def attempt(self, script: str, **arguments: Any) -> Any | None:
         """None, after a pause, if the call failed. It may have run all the same."""
@@ -46,4 +51,5 @@ class Link:
             self._log.info("redis_restored")
         if self._up_since is None or time.monotonic() - began > self._stall:
             self._up_since = time.monotonic()
+        self._answered = began
         return reply

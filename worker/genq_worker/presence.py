@@ -16,6 +16,8 @@ from genq_worker.settings import WorkerSettings
 
 class Presence:
     def __init__(self, settings: WorkerSettings, roster: Roster, link: Link, log: FilteringBoundLogger) -> None:
+        self.is_draining = False
+        self.redis_is_full = False
         self._settings = settings
         self._roster = roster
         self._link = link
@@ -23,11 +25,10 @@ class Presence:
         self._rq_fields = records.worker_fields(settings.name, settings.queues)
         self._token_rate = Rate()
         self._changed = Bell()
-        self._draining = False
         self._stopping = False
 
     def announce_draining(self) -> None:
-        self._draining = True
+        self.is_draining = True
         self._changed.ring()
 
     def stop(self) -> None:
@@ -35,16 +36,16 @@ class Presence:
         self._changed.ring()
 
     async def run(self) -> None:
-        registered, was_full = True, False
+        registered = True
         while registered:
             await self._changed.wait(self._settings.renewal_interval)
             registered = not self._stopping
-            now, is_full = await self._link.attempt("heartbeat", **self.heartbeat()) or (None, was_full)
-            if is_full and not was_full:
+            now, is_full = await self._link.attempt("heartbeat", **self.heartbeat()) or (None, self.redis_is_full)
+            if is_full and not self.redis_is_full:
                 self._log.warning(
                     "redis_full", reason="Jobs wait until it has memory. Raise maxmemory, or delete jobs."
                 )
-            was_full = is_full
+            self.redis_is_full = bool(is_full)
             # After an outage every lease has lapsed, and their owners need a moment to renew them.
             if now and self._link.uptime > self._settings.lease:
                 await self._reap(now)
@@ -62,7 +63,7 @@ class Presence:
             max_jobs=engine.scheduler.max_jobs,
             max_context=engine.longest_job,
             running=len(self._roster.assignments),
-            draining=self._draining,
+            draining=self.is_draining,
             tokens_per_second=round(self._token_rate.update(time.monotonic(), meter.output_tokens), 1),
             cache_use=meter.cache_use,
         )
@@ -71,7 +72,7 @@ class Presence:
             "successful_job_count": endings["stop"] + endings["length"] + endings["tool_calls"],
             "failed_job_count": endings["failed"],
             "genq_info": info.model_dump_json(),
-            "genq_slots": 0 if self._draining else info.max_jobs,
+            "genq_slots": 0 if self.is_draining else info.max_jobs,
             "genq_fingerprint": engine.checkpoint.fingerprint,
         }
         return {
@@ -99,4 +100,5 @@ class Presence:
             outcome=records.outcome_fields(failure, self._settings.name),
         )
         for job_id in reaped or ():
+            self._roster.meter.recoveries += 1
             self._log.warning("lease_expired", job_id=job_id.decode())

@@ -42,6 +42,7 @@ class Roster:
             if earlier := self.assignments.get(assignment.id):  # It was taken from us, and we have it again.
                 self.dismiss(earlier, "taken")
             self.assignments[assignment.id] = assignment
+            self.meter.note_claimed(assignment)
         if (suspect := claimed[0]).claim.is_suspect:  # It comes by itself.
             self._log.warning("job_on_trial", job_id=suspect.id, crashes=suspect.claim.crashes)
             self.trial = Trial(self.engine, self.stepper, suspect)
@@ -108,6 +109,7 @@ class Roster:
         self.collect()  # Discards its last updates before the id can be claimed again.
         if self.trial and assignment is self.trial.suspect:
             self.end_trial()
+        self.meter.note_left(assignment)
         self.endings[outcome] += 1
         self.has_room.ring()
         error = {"error": assignment.ending.code} if isinstance(assignment.ending, JobFailed) else {}

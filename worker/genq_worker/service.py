@@ -9,6 +9,7 @@ from structlog.typing import FilteringBoundLogger
 from genq_engine import Engine
 from genq_protocol.store import Endpoint, Store
 from genq_worker.claimer import Claimer
+from genq_worker.health import Health
 from genq_worker.link import Link
 from genq_worker.presence import Presence
 from genq_worker.redis_check import check_redis
@@ -32,8 +33,13 @@ class Worker:
         self._claimer = Claimer(settings, self._roster, link)
         self._reporter = Reporter(settings, self._roster, link)
         self._presence = Presence(settings, self._roster, link, self._log)
+        self.health = Health(self.ready, self._watchdog, link, self._presence, settings.lease)
         self._stop_requested = asyncio.Event()
         self._out_of_grace = asyncio.Event()
+
+    @property
+    def roster(self) -> Roster:
+        return self._roster
 
     def request_stop(self) -> None:
         """The first call lets running jobs finish for a while. A second hands them back at once."""
@@ -43,6 +49,7 @@ class Worker:
         """Serve until asked to stop. If a loop fails it raises, and the jobs' leases lapse."""
         channels, name, subscriptions = self._store.channels, self.settings.name, self._store.subscriptions
         queues = [channels["queued"] + queue for queue in self.settings.queues]
+        self.health.loop = asyncio.get_running_loop()
         try:
             if not await self._register():
                 return
@@ -53,6 +60,7 @@ class Worker:
             ):
                 await self._serve()
         finally:
+            self.health.loop = None
             self._roster.close()
             await self._store.close()
         self._log.info("worker_stopped")

@@ -24,6 +24,13 @@ class Watchdog:
         self._stopped = Bell()
         self._stopping = False
 
+    @property
+    def why_stuck(self) -> str | None:
+        for what, since in self._watched.copy().values():
+            if self._ticks - since > _TICKS:
+                return f"{what} made no progress in {self._timeout:g} s. See --step-timeout."
+        return None
+
     @contextmanager
     def watching(self, what: str) -> Iterator[None]:
         self._watched[threading.get_ident()] = what, self._ticks
@@ -44,6 +51,5 @@ class Watchdog:
         while not self._stopping:
             await self._stopped.wait(self._timeout / _TICKS)
             self._ticks += 1
-            for what, since in self._watched.copy().values():
-                if self._ticks - since > _TICKS:
-                    raise WorkerStuck(f"{what} made no progress in {self._timeout:g} s. See --step-timeout.")
+            if reason := self.why_stuck:
+                raise WorkerStuck(reason)

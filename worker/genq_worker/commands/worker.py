@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from pydantic import TypeAdapter
 
+from genq.cli.metrics import LOOPBACK, METRICS_PORT, MetricsHost
 from genq.cli.options import RedisUrl, endpoint_of, setting
 from genq_protocol.schema import Name
 from genq_protocol.store import Endpoint, Store
@@ -54,8 +55,13 @@ def worker(
     step_timeout: Annotated[
         float, setting("step_timeout", "Seconds after which one step counts as stuck, and the worker exits.", min=0.1)
     ] = WorkerSettings.step_timeout,
+    metrics_port: Annotated[int | None, METRICS_PORT] = None,
+    metrics_host: MetricsHost = LOOPBACK,
 ) -> None:
     """Run jobs for one model until stopped. Start more workers to share the load."""
+    from genq.monitoring import MonitoringServer  # Not at the top: `genq --help` imports every command.
+    from genq_worker.monitor import Monitor
+
     endpoint = endpoint_of(redis_url)
     settings = WorkerSettings(
         model=TypeAdapter(Name).validate_python(name or model),
@@ -67,6 +73,9 @@ def worker(
     if doubt := asyncio.run(_try_redis(endpoint)):  # Before the model, which may take minutes to load.
         log.warning("redis_doubtful", reason=doubt)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until it serves, it has nothing to hand back.
+    monitor = Monitor(settings.model)
+    if metrics_port is not None:
+        log.info("metrics_served", url=MonitoringServer(monitor, metrics_host, metrics_port).url)
     log.info("model_loading", model=model)
     engine = load_engine(
         model,
@@ -83,7 +92,8 @@ def worker(
     )
     from genq_worker.service import Worker
 
-    serve_and_exit(Worker(engine, endpoint, settings, log), log)
+    monitor.worker = Worker(engine, endpoint, settings, log)
+    serve_and_exit(monitor.worker, log)
 
 
 async def _try_redis(endpoint: Endpoint) -> str | None:
