@@ -80,7 +80,7 @@ services:
       context: ..
       dockerfile: deploy/Dockerfile
       target: client
-    command: [gateway, --host=0.0.0.0, --port=8000]
+    command: [gateway, --host=0.0.0.0, --port=8000, --grace=25]
     environment:
       <<: *environment
       GENQ_API_KEY: ${GENQ_API_KEY:?set it in deploy/.env}

@@ -10,7 +10,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: genq-gateway, genq-redis-client: "true"}
     spec:
-      terminationGracePeriodSeconds: 35
+      terminationGracePeriodSeconds: 35  # The sleep below, --grace, and 5 seconds to spare.
       enableServiceLinks: false  # Their variables, such as GENQ_METRICS_PORT, would be read as settings.
       automountServiceAccountToken: false
       securityContext:
@@ -21,7 +21,7 @@ spec:
       containers:
         - name: gateway
           image: genq-client
-          args: [gateway, --host=0.0.0.0, --port=8000]
+          args: [gateway, --host=0.0.0.0, --port=8000, --grace=25]
           envFrom:
             - configMapRef: {name: genq}
           env:

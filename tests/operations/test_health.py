@@ -82,7 +82,7 @@ def test_a_stuck_event_loop_is_not_alive(fleet, watch):
 
 
 def test_a_stuck_step_is_not_alive(client, fleet, watch):
-    worker = fleet.start(writes="abc", gated=True, step_timeout=0.2)
+    worker = fleet.start(writes="abc", gated=True, step_timeout=0.5)
     checks = watch(worker)
     client.submit("a")
     eventually(lambda: checks.get("/healthz")[1].startswith("A step of the engine made no progress"))

@@ -76,6 +76,6 @@ def test_a_job_that_was_handed_back_is_resumed_with_no_second_first_token(client
 def test_a_silent_workers_jobs_are_recoveries(client, fleet, watch, abandon):
     jobs = client.submit_many([Request(prompt="a")] * 2)
     abandon(2)
-    metrics = watch(fleet.start(writes="abc", lease=0.2))
+    metrics = watch(fleet.start(writes="abc", lease=0.5))
     assert [job.result().attempts for job in jobs] == [2, 2]
     assert metrics.value("genq_worker_recoveries_total") == 2
