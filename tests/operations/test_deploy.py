@@ -125,9 +125,10 @@ def test_every_supervisor_waits_out_the_drain():
 def test_every_variable_is_read_by_a_command_and_every_flag_on_the_page_exists(monkeypatch):
     assert set(re.findall(r"GENQ_\w+", EVERYTHING)) <= variables("worker") | variables("gateway") | variables("metrics")
     shell = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL))
-    lines = re.findall(r"(?:^|exec gateway |-- )genq (.*)", shell, re.MULTILINE)
+    lines = re.findall(r"(^|exec gateway |-- )genq (.*)", shell, re.MULTILINE)
     assert len(lines) > 2
-    for line in lines:
+    for in_container, line in lines:
+        monkeypatch.setenv("GENQ_MODEL", MODEL if in_container else "")
         parse(shlex.split(line, comments=True), {}, monkeypatch)
 
 
