@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from genq_protocol.limits import MAX_TOOLS
-from genq_protocol.prompts import Message, Messages, Prompt
+from genq_protocol.prompts import Message, Messages, Prompt, as_chat, images_in
 from genq_protocol.sampling import Sampling
 from genq_protocol.schema import Input, Name
 from genq_protocol.tools import NamedTool, Tool, ToolChoice, tool_name
@@ -74,6 +74,10 @@ class Request(Input):
         if self.must_call and self.sampling.constraint:
             raise ValueError(f"tool_choice forces a call, so {self.sampling.constraint} would have no answer to shape")
         return self
+
+    @property
+    def image_count(self) -> int:
+        return len(images_in(as_chat(self.messages) + as_chat(self.sampling.negative_prompt)))
 
     @property
     def must_call(self) -> bool:

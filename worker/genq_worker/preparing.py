@@ -10,7 +10,6 @@ from structlog.typing import FilteringBoundLogger
 
 from genq_engine import Engine, Job
 from genq_protocol import JobFailed, Request
-from genq_protocol.prompts import as_chat, images_in
 from genq_protocol.result import last_start
 from genq_protocol.store import records
 from genq_worker.assignment import Assignment
@@ -39,7 +38,7 @@ class Preparer:
             return request
         prepare = partial(self._guarded, partial(self._prepare, request), assignment)
         return await (
-            asyncio.wrap_future(on_passing_thread(prepare)) if _has_images(request) else _on(self._for_slow, prepare)
+            asyncio.wrap_future(on_passing_thread(prepare)) if request.image_count else _on(self._for_slow, prepare)
         )
 
     def close(self) -> None:
@@ -50,7 +49,7 @@ class Preparer:
         if not records.is_small(assignment.claim.data):
             return None
         request = self._read(assignment)
-        is_slow = request.sampling.constraint or request.must_call or _has_images(request)
+        is_slow = request.sampling.constraint or request.must_call or request.image_count
         return None if is_slow else self._prepare(request, assignment)
 
     def _read(self, assignment: Assignment) -> Request:
@@ -82,7 +81,3 @@ class Preparer:
 
 async def _on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(threads, work)
-
-
-def _has_images(request: Request) -> bool:
-    return bool(images_in(as_chat(request.messages) + as_chat(request.sampling.negative_prompt)))

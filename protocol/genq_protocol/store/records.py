@@ -18,7 +18,7 @@ from rq.utils import now
 
 from genq_protocol.errors import JobFailed, describe
 from genq_protocol.limits import MAX_REQUEST_BYTES
-from genq_protocol.prompts import AnyPrompt, Message, as_chat, images_in
+from genq_protocol.prompts import AnyPrompt, Message, as_chat
 from genq_protocol.request import Request
 from genq_protocol.result import Result
 from genq_protocol.store.affinity import affinity_key
@@ -55,7 +55,7 @@ def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
         "genq_format": FORMAT,
         "genq_digest": hashlib.sha256(canonical).hexdigest()[:32],
         "genq_size": _estimate_tokens(request),
-        "genq_images": len(images_in(request.messages or ())) or None,
+        "genq_images": request.image_count or None,
         "genq_ttl": _milliseconds(request.result_ttl),
         "genq_patience": request.queue_timeout and _milliseconds(request.queue_timeout),
         "genq_group": request.group,
