@@ -1,18 +1,39 @@
 """Finds and runs a subcommand. They mount through entry points, so the client never imports the worker."""
 
 import sys
+import warnings
+from collections.abc import Sequence
 from importlib.metadata import entry_points, version
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
 from pydantic import ValidationError
 
-from genq.cli.terminal import show
+from genq.cli.exits import Exit, Stop
+from genq.cli.terminal import note, show
 from genq_protocol import GenqError
 from genq_protocol.errors import describe
 
 
 def main() -> None:
+    app = make_app(sys.argv[1:])
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model can write what the locale has no code for.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_where, **_how: note(f"warning: {message}")
+            app()
+    except ValidationError as error:
+        _fail(describe(error), Exit.USAGE)
+    except Stop as stop:
+        _fail(str(stop), stop.status)
+    except (GenqError, OSError) as error:
+        _fail(str(error), Exit.FAILED)
+
+
+def make_app(arguments: Sequence[str]) -> typer.Typer:
+    """Only the command that `arguments` name is imported, which keeps the start short."""
     app = typer.Typer(
         no_args_is_help=True,
         add_completion=False,
@@ -20,15 +41,9 @@ def main() -> None:
     )
     app.callback()(_options)
     commands = entry_points(group="genq.commands")
-    # Importing only the one that was asked for keeps the start short.
-    for command in [each for each in commands if [each.name] == sys.argv[1:2]] or commands:
+    for command in [each for each in commands if each.name in arguments[:1]] or commands:
         app.command(command.name)(command.load())
-    try:
-        app()
-    except ValidationError as error:
-        _fail(describe(error), status=2)
-    except GenqError as error:
-        _fail(str(error), status=1)
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -43,6 +58,6 @@ def _options(
     """A Redis job queue for LLM generation."""
 
 
-def _fail(message: str, status: int) -> None:
-    show(f"genq: {message}\n", sys.stderr)
+def _fail(message: str, status: Exit) -> None:
+    note(message)
     sys.exit(status)

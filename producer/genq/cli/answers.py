@@ -1,0 +1,105 @@
+"""Prints a job's answer. The text goes to standard output, and all else to standard error."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Literal, TextIO
+
+from genq.cli.exits import Exit, Stop
+from genq.cli.progress import ProgressLine
+from genq.cli.terminal import note, show, show_json
+from genq.client import Job
+from genq_protocol import Content, End, Event, FinishReason, JobFailed, Reasoning, ToolCall, ToolCalled
+from genq_protocol.result import raise_if_failed
+
+Form = Literal["text", "events", "nothing"]
+
+
+class _Writer:
+    """Thoughts, text and notes may share a terminal, so each begins on a line of its own."""
+
+    def __init__(self) -> None:
+        self._unfinished: set[TextIO] = set()
+
+    def thought(self, text: str) -> None:
+        self._write(text, sys.stderr)
+
+    def text(self, text: str) -> None:
+        if text:
+            self._end_line(sys.stderr)
+        self._write(text, sys.stdout)
+
+    def call(self, call: ToolCall) -> None:
+        self._end_line(sys.stderr)
+        if sys.stdout.isatty():
+            self._end_line(sys.stdout)
+        note(f"The model calls {call.function.name} with {call.function.arguments}")
+
+    def close(self) -> None:
+        self._end_line(sys.stderr)
+        self._end_line(sys.stdout)
+
+    def _write(self, text: str, stream: TextIO) -> None:
+        if text:
+            self._unfinished.add(stream)
+            show(text, stream)
+
+    def _end_line(self, stream: TextIO) -> None:
+        if stream in self._unfinished:
+            self._unfinished.remove(stream)
+            show("\n", stream)
+
+
+def print_stream(job: Job, events: Iterable[Event], form: Form) -> End | None:
+    """Returns the end event, unless the stream began after it."""
+    with closing(_Writer()) as writer, ProgressLine("Waiting for a worker") as progress:
+        for event in events:
+            progress.follow(event)
+            if form == "events":
+                progress.clear()
+                show_json({"id": job.id} | event.model_dump(mode="json", exclude_none=True))
+            elif form == "text" and isinstance(event, ToolCalled):
+                progress.clear()
+                writer.call(event.tool_call)
+            elif form == "text" and isinstance(event, Reasoning | Content) and event.text:
+                progress.clear()
+                (writer.text if isinstance(event, Content) else writer.thought)(event.text)
+            if isinstance(event, End):
+                return event
+    return None
+
+
+def print_result(job: Job, as_json: bool, timeout: float | None = None) -> None:
+    """Waits for the job, and raises unless it ended well."""
+    try:
+        with ProgressLine("Waiting for the job to end"):
+            result = job.result(timeout)
+    except JobFailed as failure:
+        if as_json:
+            show_json({"id": job.id, "error": {"code": failure.code, "message": failure.message}})
+        raise
+    if as_json:
+        show_json({"id": job.id} | result.model_dump(mode="json"))
+    else:
+        with closing(_Writer()) as writer:
+            writer.thought(result.reasoning)
+            writer.text(result.text)
+            for call in result.tool_calls:
+                writer.call(call)
+    _check_reason(job, result.finish_reason)
+
+
+def check_ending(job: Job, end: End | None) -> None:
+    """Raises unless the job ended well."""
+    if end:
+        raise_if_failed(end)
+    _check_reason(job, end.finish_reason if end else job.result().finish_reason)
+
+
+def _check_reason(job: Job, reason: FinishReason | None) -> None:
+    if reason == "cancelled":
+        raise Stop(Exit.CANCELLED, f"Job {job.id} was cancelled.")
+    if reason == "timeout":
+        raise Stop(Exit.TIMED_OUT, f"Job {job.id} ran out of time.")
+    if reason == "length" and sys.stderr.isatty():
+        note("The answer was cut off by max_tokens or the end of the context.")

@@ -1,0 +1,50 @@
+"""What `genq status` knows of a job or of the fleet at one moment, as JSON."""
+
+from typing import Any
+
+from genq.async_client import AsyncClient
+from genq.inspecting import not_found
+from genq_protocol import End, Prefill
+from genq_protocol.events import parse_event
+from genq_protocol.result import last_start, sampled_ids
+from genq_protocol.store import layout
+
+Snapshot = dict[str, Any]
+
+
+async def of_job(client: AsyncClient, job_id: str) -> Snapshot:
+    status = await client.handle(job_id).status()  # Before the log, so that a job that has ended has its ending.
+    if not (reply := await client.store.run("read", id=job_id, first=0)):
+        raise not_found(job_id)
+    _base, _ended, entries, _last_seq, queue, _request = reply
+    model, priority = layout.parse_queue_name(queue.decode())
+    log = [parse_event(entry) for entry in entries]
+    started, written = last_start(log), len(sampled_ids(log))
+    read = next((event.done for event in reversed(log) if isinstance(event, Prefill)), 0)
+    end = log[-1] if status not in ("queued", "running") and log and isinstance(log[-1], End) else None
+    return {
+        "id": job_id,
+        "status": status,
+        "model": model,
+        "priority": priority,
+        "worker": started and started.worker,
+        "attempts": started.attempt if started else 0,
+        "prompt_tokens": started and started.prompt_tokens,
+        "prompt_tokens_read": started and (started.prompt_tokens if written else read),
+        "completion_tokens": written,
+        "finish_reason": end and end.finish_reason,
+        "error": end and end.error and end.error.model_dump(),
+    }
+
+
+async def of_fleet(client: AsyncClient, model: str | None) -> Snapshot:
+    queues = [queue for queue in await client.queues() if model in (None, queue.model)]
+    workers = [worker for worker in await client.workers() if model in (None, worker.model)]
+    return {
+        "queued": sum(queue.queued for queue in queues),
+        "running": sum(queue.running for queue in queues),
+        "oldest_wait": max((queue.oldest_wait for queue in queues), default=0.0),
+        "tokens_per_second": sum(worker.tokens_per_second for worker in workers),
+        "queues": [queue.model_dump() for queue in queues],
+        "workers": [worker.model_dump() for worker in workers],
+    }
