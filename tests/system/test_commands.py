@@ -5,36 +5,19 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import pytest
 
 import genq_worker
 from genq import Client, RedisUnavailable, Sampling
-from genq.cli.main import main
+from genq_engine import Engine
 from genq_worker.private_redis import run_server
-from tests.support.engines import generate, greedy, load
+from tests.support.commands import GENQ, genq
+from tests.support.engines import generate, greedy, load, user
 from tests.support.fleet import MODEL, eventually
 from tests.support.models import save_tiny
-
-GENQ = str(Path(sys.executable).with_name("genq"))
-
-
-@pytest.fixture
-def genq(monkeypatch, capsys):
-    """Run the command in this process, which spares each case the import of torch."""
-
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["genq", *arguments])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -42,17 +25,31 @@ def untemplated(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("untemplated"), chat_template=None, max_position_embeddings=64)
 
 
-def test_run_streams_what_the_engine_writes_for_those_flags(genq, tiny):
+def test_run_streams_what_the_engine_writes_for_those_flags(tiny):
     settings = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "seed": 3, "max_tokens": 12}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     expected = generate(load(tiny), "Hi", Sampling(**settings, ignore_eos=True)).text
     assert genq("run", "Hi", "--raw", "--model", tiny, "--ignore-eos", *flags) == (0, expected + "\n", "")
 
 
-def test_run_continues_the_prompt_when_the_model_cannot_chat(genq, untemplated):
+def test_run_continues_the_prompt_when_the_model_cannot_chat(untemplated):
     status, out, err = genq("run", "Hi", "--model", untemplated, "--temperature=0", "--max-tokens=5", "--ignore-eos")
     assert (status, out) == (0, generate(load(untemplated), "Hi", greedy(5)).text + "\n")
     assert "no chat template" in err
+
+
+def test_run_reads_its_variables_and_standard_input_and_prints_a_result(tiny, monkeypatch):
+    for name, value in {"MODEL": tiny, "MAX_TOKENS": "6", "TEMPERATURE": "0", "IGNORE_EOS": "1"}.items():
+        monkeypatch.setenv(f"GENQ_{name}", value)
+    status, out, err = genq("run", "-", "--json", stdin=b"Hi")
+    assert (status, json.loads(out)["text"], err) == (0, generate(load(tiny), user("Hi"), greedy(6)).text, "")
+
+
+@pytest.mark.parametrize(("flags", "speculates"), [([], True), (["--no-speculation"], False)])
+def test_run_can_turn_speculation_off(tiny, monkeypatch, flags, speculates):
+    asked, real = [], Engine.load
+    monkeypatch.setattr(Engine, "load", lambda settings: asked.append(settings.speculation) or real(settings))
+    assert (genq("run", "Hi", "--model", tiny, "--max-tokens=1", *flags).status, asked) == (0, [speculates])
 
 
 @pytest.mark.parametrize(
@@ -61,6 +58,7 @@ def test_run_continues_the_prompt_when_the_model_cannot_chat(genq, untemplated):
         ([""], "prompt is empty"),
         (["x" * 100, "--raw"], "too long"),
         (["Hi", "--chat"], "no chat template"),
+        (["Hi", "--system=Be brief."], "no chat template"),
         (["Hi", "--raw", "--stop-token-ids=9999"], "outside this model's vocabulary"),
         (["Hi", "--top-p=2"], "top_p"),
         (["Hi", "--dtype=int4"], "dtype"),
@@ -68,13 +66,13 @@ def test_run_continues_the_prompt_when_the_model_cannot_chat(genq, untemplated):
         (["Hi", "--model=./no/such/folder"], "./no/such/folder: it is neither a folder nor a model"),
     ],
 )
-def test_run_gives_one_line_that_names_the_cause(genq, untemplated, arguments, cause):
+def test_run_gives_one_line_that_names_the_cause(untemplated, arguments, cause):
     status, out, err = genq("run", "--model", untemplated, *arguments)
     assert (status != 0, out, len(err.splitlines())) == (True, "", 1)
     assert cause in err
 
 
-def test_a_worker_without_redis_says_so_before_it_loads_a_model(genq, tmp_path):
+def test_a_worker_without_redis_says_so_before_it_loads_a_model(tmp_path):
     status, _, err = genq("worker", "--model=unused", f"--redis-url=unix://{tmp_path}/nothing")
     assert (status, len(err.splitlines())) == (1, 1)
     assert f"Redis at {tmp_path}/nothing is unavailable" in err

@@ -1,17 +1,26 @@
 """The manual's examples run, and its tables name every field."""
 
 import json
+import os
 import re
+import shlex
+import subprocess
+from itertools import dropwhile, groupby
 from pathlib import Path
 from typing import get_args
 
 import pytest
+import typer
 from PIL import Image
 
 from genq import Request, Result, Sampling
+from genq.cli.exits import Exit
+from genq.cli.main import make_app
+from genq.cli.options import flag
 from genq_engine.sampling.defaults import model_defaults, resolve_sampling
 from genq_protocol.errors import ErrorCode
 from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint
+from tests.support.commands import GENQ
 from tests.support.engines import load
 from tests.support.fleet import Fleet
 from tests.support.models import SMOL, SMOLVLM
@@ -20,8 +29,28 @@ from tests.support.vision import save_tiny_vision
 ROOT = Path(__file__).parents[2]
 
 
-def examples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+def examples(page, language="python"):
+    return "\n".join(re.findall(rf"```(?:{language})\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+def genq_calls(script):
+    """The arguments of each `genq` that a shell script runs."""
+    for line in script.replace("\\\n", " ").splitlines():
+        if "genq " not in line:
+            continue
+        lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
+        for is_operator, words in groupby(lexer, lambda word: word != "" and not word.strip("();<>|&")):
+            program, *arguments = [*dropwhile(re.compile(r"\w+=|\$$|exec$|time$").match, words)] or [""]
+            if not is_operator and arguments and Path(program).name == "genq":
+                yield arguments
+
+
+def flags_of(arguments):
+    """Those of the command that `arguments` name."""
+    group = typer.main.get_command(make_app(arguments))
+    command = group if arguments[0].startswith("-") else group.commands[arguments[0]]
+    return {"--help", *(name for each in command.params for name in each.opts + each.secondary_opts if name[0] == "-")}
 
 
 @pytest.mark.parametrize(
@@ -60,3 +89,28 @@ def test_the_sampling_reference_has_every_field_with_its_default():
     for name, stated in rows:
         if isinstance(value := getattr(defaults, name), int | float) and name not in ("seed", "max_tokens"):
             assert json.loads(stated.split()[0].replace("\N{MINUS SIGN}", "-")) == value, name
+
+
+def test_every_command_and_flag_in_the_shell_examples_exists():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/**/*.md")]
+    calls = [call for page in pages for call in genq_calls(examples(page, "sh|bash|shell|console"))]
+    assert {"run", "worker", "submit", "stream", "result", "cancel", "status"} <= {call[0] for call in calls}
+    for call in calls:
+        assert {word.partition("=")[0] for word in call if re.match(r"--?[a-z]", word)} <= flags_of(call), call
+
+
+def test_the_command_line_page_has_every_flag_and_exit_status_and_no_other():
+    page = (ROOT / "docs/cli.md").read_text()
+    flags = set().union(*(flags_of([name]) for name in ["run", "submit", "stream", "result", "cancel", "status"]))
+    sampling = {flag(prefix + name) for name in Sampling.model_fields for prefix in ("", "no_")}
+    assert flags - sampling - {"--speculation"} <= set(re.findall(r"--[a-z][a-z-]*", page)) <= flags
+    assert [int(status) for status in re.findall(r"^\| (\d+) \|", page, re.MULTILINE)] == [0, *Exit]
+
+
+def test_the_command_line_examples_run_on_a_stand_in_for_their_model(redis_url, tiny):
+    script = re.sub(r"(?m)^genq run .*", "", examples("docs/cli.md", "sh")).replace(DEFAULT_REDIS_URL, redis_url)
+    environment = os.environ | {"PATH": f"{Path(GENQ).parent}:{os.environ['PATH']}"}
+    with Fleet(Endpoint.from_url(redis_url), tiny) as fleet:
+        fleet.start(writes='"yes"', model=SMOL)
+        ran = subprocess.run(["sh", "-ec", script], env=environment, capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout.splitlines().count('"yes"')) == (0, 4), ran.stderr

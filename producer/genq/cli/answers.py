@@ -10,7 +10,6 @@ from genq.cli.progress import ProgressLine
 from genq.cli.terminal import note, show, show_json
 from genq.client import Job
 from genq_protocol import Content, End, Event, FinishReason, JobFailed, Reasoning, ToolCall, ToolCalled
-from genq_protocol.result import raise_if_failed
 
 Form = Literal["text", "events", "nothing"]
 
@@ -77,7 +76,7 @@ def print_result(job: Job, as_json: bool, timeout: float | None = None) -> None:
     except JobFailed as failure:
         if as_json:
             show_json({"id": job.id, "error": {"code": failure.code, "message": failure.message}})
-        raise
+        raise _failed(job, failure.code, failure.message) from None
     if as_json:
         show_json({"id": job.id} | result.model_dump(mode="json"))
     else:
@@ -91,9 +90,14 @@ def print_result(job: Job, as_json: bool, timeout: float | None = None) -> None:
 
 def check_ending(job: Job, end: End | None) -> None:
     """Raises unless the job ended well."""
-    if end:
-        raise_if_failed(end)
+    if end and end.error:
+        raise _failed(job, end.error.code, end.error.message)
     _check_reason(job, end.finish_reason if end else job.result().finish_reason)
+
+
+def _failed(job: Job, code: str, message: str) -> Stop:
+    hint = " On the command line, that is --raw." if code == "no_chat_template" else ""
+    return Stop(Exit.FAILED, f"Job {job.id} failed with {code}: {message}{hint}")
 
 
 def _check_reason(job: Job, reason: FinishReason | None) -> None:

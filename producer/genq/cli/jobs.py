@@ -99,7 +99,7 @@ def result(
 
 @distinct_statuses()
 def cancel(
-    job_ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The jobs to cancel.")] = None,
+    job_ids: Annotated[list[str] | None, typer.Argument(metavar="ID...", help="The jobs to cancel.")] = None,
     # It has no variable: one that was set for submit must not cancel anything.
     group: Annotated[str | None, typer.Option(help="Cancel every job of this group.")] = None,
     redis_url: RedisUrl = None,
@@ -108,7 +108,8 @@ def cancel(
     """Cancel jobs, whether they are queued or running."""
     if bool(job_ids) == (group is not None):
         raise Stop(Exit.USAGE, "Give either job ids or --group.")
-    outcomes = asyncio.run(_cancel(endpoint_of(redis_url), job_ids or TypeAdapter(Name).validate_python(group)))
+    TypeAdapter(dict[str, Name | None]).validate_python({"group": group})
+    outcomes = asyncio.run(_cancel(endpoint_of(redis_url), job_ids or [], group))
     ids = {name: [id for id in outcomes if outcomes[id] is outcome] for outcome, name in _OUTCOMES.items()}
     if as_json:
         show_json(ids)
@@ -120,10 +121,10 @@ def cancel(
         raise Stop(Exit.NOT_FOUND, f"There is no job {', '.join(map(repr, ids['not_found']))}.")
 
 
-async def _cancel(endpoint: Endpoint, ids_or_group: list[str] | str) -> dict[str, bool | None]:
+async def _cancel(endpoint: Endpoint, job_ids: list[str], group: str | None) -> dict[str, bool | None]:
     async with AsyncClient(endpoint) as client:
         store = client.store
-        ids = await inspecting.list_group(store, ids_or_group) if isinstance(ids_or_group, str) else ids_or_group
+        ids = await inspecting.list_group(store, group) if group else job_ids
         outcomes: dict[str, bool | None] = dict.fromkeys(ids)
         possible = [id for id in outcomes if re.fullmatch(JOB_ID, id)]
         return outcomes | dict(zip(possible, await cancelling.cancel(store, possible, delete=False), strict=True))

@@ -20,7 +20,7 @@ from genq_protocol import RedisUnavailable
 
 @distinct_statuses()
 def status(
-    job_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="A job. Default: the whole fleet.")] = None,
+    job_id: Annotated[str | None, typer.Argument(metavar="ID", help="A job. Default: the whole fleet.")] = None,
     redis_url: RedisUrl = None,
     # It has no variable: a job often waits because the workers have another name, and those must show.
     model: Annotated[str | None, typer.Option(help="Show only this model's queues and workers.")] = None,

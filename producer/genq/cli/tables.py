@@ -41,7 +41,7 @@ def fleet_tables(fleet: Snapshot) -> str:
         )
         for each in fleet["workers"]
     ]
-    tables = [
+    tables: list[tuple[list[str], Sequence[Iterable[object]]]] = [
         (["MODEL", "PRIORITY", "QUEUED", "RUNNING", "OLDEST WAIT"], queues),
         (["WORKER", "MODEL", "DEVICE", "RUNNING", "TOKENS/S", "CACHE"], workers),
     ]
