@@ -1,0 +1,100 @@
+"""Builds a streamed response from the events of a call's jobs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from genq.openai_api.calls import Call
+from genq.openai_api.logprobs import chat_logprobs, completion_logprobs, offsets_in, running_offsets
+from genq.openai_api.responses import check_ran, envelope, prompt_text, total_usage
+from genq_protocol import Content, End, Event, Logprob, Prefill, Reasoning, Request, Started, ToolCalled, Usage
+from genq_protocol.events import Sampled
+from genq_protocol.result import raise_if_failed
+
+Json = dict[str, Any]
+
+
+class Chunker:
+    def __init__(self, call: Call, response_id: str) -> None:
+        self._call = call
+        self._envelope = envelope(call, response_id, streamed=True)
+        if call.body.stream_options.include_usage:
+            self._envelope["usage"] = None
+        self._choices = [_ChatChoice(call) if call.is_chat else _TextChoice(call, each) for each in call.requests]
+        self._started: set[int] = set()
+        self._usages = [Usage()] * len(call.requests)
+
+    @property
+    def all_started(self) -> bool:
+        """Whether a worker has accepted every job."""
+        return len(self._started) == len(self._choices)
+
+    def chunks(self, index: int, event: Event) -> list[Json]:
+        """What the event of one choice's job adds. Raises if it says that the job failed."""
+        if isinstance(event, Started):
+            self._started.add(index)
+        elif isinstance(event, End):
+            raise_if_failed(event)
+            check_ran(event.finish_reason, has_started=index in self._started)
+            self._usages[index] = event.usage
+        blank = {"index": index, "logprobs": None, "finish_reason": None}
+        return [self._envelope | {"choices": [blank | part]} for part in self._choices[index].parts(event)]
+
+    def closing_chunks(self) -> list[Json]:
+        if not self._call.body.stream_options.include_usage:
+            return []
+        return [self._envelope | {"choices": [], "usage": total_usage(self._call, self._usages)}]
+
+
+class _ChatChoice:
+    def __init__(self, call: Call) -> None:
+        self._most_calls = call.most_tool_calls
+        self._calls = 0
+        self._has_opened = False
+
+    def parts(self, event: Event) -> Iterator[Json]:
+        if not isinstance(event, Sampled):
+            return
+        if not self._has_opened:
+            self._has_opened = True
+            yield {"delta": {"role": "assistant", "content": ""}}
+        if (delta := self._delta(event)) or event.logprobs:
+            yield {"delta": delta, "logprobs": chat_logprobs(event.logprobs) if event.logprobs else None}
+        if isinstance(event, End):
+            yield {"delta": {}, "finish_reason": event.finish_reason}
+
+    def _delta(self, event: Sampled) -> Json:
+        if isinstance(event, Content | Reasoning) and event.text:
+            return {"content" if isinstance(event, Content) else "reasoning_content": event.text}
+        if isinstance(event, ToolCalled) and self._calls != self._most_calls:
+            self._calls += 1
+            return {"tool_calls": [{"index": self._calls - 1, **event.tool_call.model_dump()}]}
+        return {}
+
+
+class _TextChoice:
+    def __init__(self, call: Call, request: Request) -> None:
+        self._request = request
+        self._echoes = call.echoes
+        self._scored: list[Logprob] = []
+        self._offset: int | None = None  # Of the next token, once the prompt has been read.
+
+    def parts(self, event: Event) -> Iterator[Json]:
+        if isinstance(event, Prefill):
+            self._scored += event.logprobs or ()
+        if not isinstance(event, Sampled):
+            return
+        if self._offset is None:
+            prompt = prompt_text(self._request, self._scored)
+            self._offset = len(prompt)
+            if self._echoes:
+                yield self._part(prompt, self._scored, offsets_in(prompt, self._scored))
+        entries = event.logprobs or []
+        *offsets, self._offset = running_offsets(entries, self._offset)
+        if isinstance(event, End):
+            yield self._part("", entries, offsets) | {"finish_reason": event.finish_reason}
+        elif isinstance(event, Content) and (event.text or entries):
+            yield self._part(event.text, entries, offsets)
+
+    def _part(self, text: str, entries: list[Logprob], offsets: list[int]) -> Json:
+        is_scored = self._request.sampling.logprobs is not None
+        return {"text": text, "logprobs": completion_logprobs(entries, offsets) if is_scored else None}

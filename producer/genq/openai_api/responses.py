@@ -1,0 +1,68 @@
+"""Builds a call's whole response from the results of its jobs."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from genq.openai_api.calls import Call
+from genq.openai_api.errors import ApiError
+from genq.openai_api.logprobs import chat_logprobs, completion_logprobs, offsets_in, running_offsets
+from genq_protocol import FinishReason, Logprob, Request, Result, Usage
+
+
+def response_body(call: Call, results: Sequence[Result], response_id: str) -> dict[str, Any]:
+    """`results` are in the order of `call.requests`. Raises `ApiError` if one timed out in the queue."""
+    choices = []
+    for index, (request, result) in enumerate(zip(call.requests, results, strict=True)):
+        check_ran(result.finish_reason, has_started=result.attempts > 0)
+        answer = _chat_answer(call, result) if call.is_chat else _completion_answer(call, request, result)
+        choices.append({"index": index, **answer, "finish_reason": result.finish_reason})
+    usage = total_usage(call, [result.usage for result in results])
+    return envelope(call, response_id, streamed=False) | {"choices": choices, "usage": usage}
+
+
+def envelope(call: Call, response_id: str, streamed: bool) -> dict[str, Any]:
+    kind = "text_completion" if not call.is_chat else "chat.completion.chunk" if streamed else "chat.completion"
+    return {"id": response_id, "object": kind, "created": int(time.time()), "model": call.model}
+
+
+def check_ran(finish_reason: FinishReason | None, has_started: bool) -> None:
+    if finish_reason == "timeout" and not has_started:
+        raise ApiError(504, "No worker took the job within its queue_timeout.", code="queue_timeout")
+
+
+def total_usage(call: Call, usages: Sequence[Usage]) -> dict[str, Any]:
+    """A prompt counts once, however many samples it has."""
+    n = call.body.n
+    by_prompt = [usages[start : start + n] for start in range(0, len(usages), n)]
+    prompt = sum(max(usage.prompt_tokens for usage in samples) for samples in by_prompt)
+    cached = sum(min(usage.cached_tokens for usage in samples) for samples in by_prompt)
+    completion = sum(usage.completion_tokens for usage in usages)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def prompt_text(request: Request, scored: Sequence[Logprob]) -> str:
+    """Token ids have no text unless they were scored."""
+    return request.prompt if isinstance(request.prompt, str) else "".join(entry.text for entry in scored)
+
+
+def _chat_answer(call: Call, result: Result) -> dict[str, Any]:
+    message = result.message | {"refusal": None}
+    if result.tool_calls:
+        message |= {"content": result.text or None, "tool_calls": message["tool_calls"][: call.most_tool_calls]}
+    return {"message": message, "logprobs": None if result.logprobs is None else chat_logprobs(result.logprobs)}
+
+
+def _completion_answer(call: Call, request: Request, result: Result) -> dict[str, Any]:
+    scored = result.prompt_logprobs or []
+    prompt = prompt_text(request, scored)
+    logprobs = None
+    if result.logprobs is not None:
+        offsets = offsets_in(prompt, scored) + running_offsets(result.logprobs, len(prompt))[:-1]
+        logprobs = completion_logprobs(scored + result.logprobs, offsets)
+    return {"text": prompt + result.text if call.echoes else result.text, "logprobs": logprobs}
