@@ -59,6 +59,11 @@ async def list_workers(store: Store) -> list[WorkerInfo]:
     return sorted(map(WorkerInfo.model_validate_json, await store.run("workers")), key=lambda info: info.name)
 
 
+async def served_models(store: Store) -> set[str]:
+    """Those that have, or have lately had, a worker. Submitting to a name does not put it here."""
+    return {layout.parse_queue_name(name.decode())[0] for name in await store.run("served")}
+
+
 async def list_queues(store: Store) -> list[QueueInfo]:
     queues = []
     for name, queued, running, waited in await store.run("queues"):

@@ -10,9 +10,9 @@ from genq_protocol.schema import Input
 
 MOST_SAMPLES = 128
 
-# Clients send these as a matter of course, and none changes what a model writes.
+# Clients send these as a matter of course, and an answer is still right without them.
 _IGNORED = {
-    *("user", "store", "metadata", "service_tier", "safety_identifier", "prediction"),
+    *("user", "store", "metadata", "service_tier", "safety_identifier", "prediction", "verbosity"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("cache_prompt", "id_slot", "n_keep", "timings_per_token"),  # llama.cpp's.
 }
@@ -64,7 +64,8 @@ class Body(BaseModel):
     def _without_blanks(cls, given: object) -> object:
         if not isinstance(given, dict):
             raise ValueError("the body is not a JSON object")
-        return {name: value for name, value in given.items() if value not in (None, "") and name not in _IGNORED}
+        kept = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
+        return {name: value for name, value in kept.items() if value != "" or name == "prompt"}
 
 
 class ChatBody(Body):

@@ -20,13 +20,9 @@ class Chunker:
         if call.body.stream_options.include_usage:
             self._envelope["usage"] = None
         self._choices = [_ChatChoice(call) if call.is_chat else _TextChoice(call, each) for each in call.requests]
+        self._owes_roles = call.is_chat
         self._started: set[int] = set()
         self._usages = [Usage()] * len(call.requests)
-
-    @property
-    def all_started(self) -> bool:
-        """Whether a worker has accepted every job."""
-        return len(self._started) == len(self._choices)
 
     def chunks(self, index: int, event: Event) -> list[Json]:
         """What the event of one choice's job adds. Raises if it says that the job failed."""
@@ -36,27 +32,30 @@ class Chunker:
             raise_if_failed(event)
             check_ran(event.finish_reason, has_started=index in self._started)
             self._usages[index] = event.usage
-        blank = {"index": index, "logprobs": None, "finish_reason": None}
-        return [self._envelope | {"choices": [blank | part]} for part in self._choices[index].parts(event)]
+        chunks = [self._chunk(index, part) for part in self._choices[index].parts(event)]
+        if chunks and self._owes_roles:  # OpenAI's SDK needs to meet the choices in order, whichever writes first.
+            self._owes_roles = False
+            role = {"delta": {"role": "assistant", "content": ""}}
+            return [self._chunk(each, role) for each in range(len(self._choices))] + chunks
+        return chunks
 
     def closing_chunks(self) -> list[Json]:
         if not self._call.body.stream_options.include_usage:
             return []
         return [self._envelope | {"choices": [], "usage": total_usage(self._call, self._usages)}]
 
+    def _chunk(self, index: int, part: Json) -> Json:
+        return self._envelope | {"choices": [{"index": index, "logprobs": None, "finish_reason": None, **part}]}
+
 
 class _ChatChoice:
     def __init__(self, call: Call) -> None:
         self._most_calls = call.most_tool_calls
         self._calls = 0
-        self._has_opened = False
 
     def parts(self, event: Event) -> Iterator[Json]:
         if not isinstance(event, Sampled):
             return
-        if not self._has_opened:
-            self._has_opened = True
-            yield {"delta": {"role": "assistant", "content": ""}}
         if (delta := self._delta(event)) or event.logprobs:
             yield {"delta": delta, "logprobs": chat_logprobs(event.logprobs) if event.logprobs else None}
         if isinstance(event, End):

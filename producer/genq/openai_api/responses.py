@@ -52,7 +52,7 @@ def prompt_text(request: Request, scored: Sequence[Logprob]) -> str:
 
 
 def _chat_answer(call: Call, result: Result) -> dict[str, Any]:
-    message = result.message | {"refusal": None}
+    message: dict[str, Any] = result.message | {"refusal": None}
     if result.tool_calls:
         message |= {"content": result.text or None, "tool_calls": message["tool_calls"][: call.most_tool_calls]}
     return {"message": message, "logprobs": None if result.logprobs is None else chat_logprobs(result.logprobs)}

@@ -13,11 +13,12 @@ _FLOORS = {"dry_base": (1, None), "dry_multiplier": (0, 0), "dynatemp_range": (0
 
 
 def read_sampling(body: ChatBody | CompletionBody, passed_on: dict[str, Any]) -> Sampling:
-    """`passed_on` are the body's fields that only `Sampling` can be left to take."""
+    """`passed_on` are the body's fields that are spelt as in `Sampling`."""
     if unknown := passed_on.keys() - Sampling.model_fields.keys():
         name = min(unknown)[:100]
         raise ApiError(400, f"genq does not support the parameter {name!r}.", code="unknown_parameter", param=name)
-    fields = passed_on | {"max_tokens": _max_tokens(body), "typical_p": body.typical_p, "logprobs": _logprobs(body)}
+    respelt: dict[str, Any] = {"max_tokens": _max_tokens(body), "typical_p": body.typical_p}
+    fields = passed_on | respelt | {"logprobs": _logprobs(body)}
     for name, (floor, instead) in _FLOORS.items():
         if isinstance(fields.get(name), int | float) and fields[name] < floor:
             fields[name] = instead
@@ -46,7 +47,7 @@ def _max_tokens(body: Body) -> int | None:
     return None if limit < 0 else limit
 
 
-def _logprobs(body: ChatBody | CompletionBody) -> object:
+def _logprobs(body: ChatBody | CompletionBody) -> Any:
     if isinstance(body, CompletionBody):
         return body.n_probs or body.logprobs
     if body.top_logprobs and not body.logprobs:

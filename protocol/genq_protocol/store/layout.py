@@ -26,6 +26,7 @@ KEYS: dict[str, str] = {
     "group": "genq:group:",
     "leases": "genq:leases",
     "deadlines": "genq:deadlines",
+    "served": "genq:served",
     "nothing": "genq:nothing",  # Never exists.
     "job": Job.redis_job_namespace_prefix,
     "results": Result.get_key(""),

@@ -1,6 +1,9 @@
 -- Register a worker with RQ for `call.lifetime` more, or with a lifetime of 0 take it off the books.
 -- Returns {the time, 1 if Redis is full}.
 
+-- A fleet at zero has no worker to say that its model exists, so its queues are remembered for this many seconds.
+local REMEMBERED = 90 * 24 * 60 * 60
+
 local key = KEY.worker .. call.worker
 local membership = call.lifetime > 0 and 'SADD' or 'SREM'
 for name, value in pairs(call.fields) do redis.call('HSET', key, name, value) end
@@ -10,7 +13,9 @@ redis.call(membership, KEY.workers, key)
 for _, queue in ipairs(call.queues) do
     redis.call(membership, KEY.workers_of .. queue, key)
     redis.call('SADD', KEY.queues, KEY.queue .. queue)
+    redis.call('ZADD', KEY.served, now / 1000 + REMEMBERED, queue)
 end
+tidy(KEY.served)
 
 -- A claim whose reply was lost, or an ending that Redis has lost, leaves a job here that the worker does not hold.
 local held = {}

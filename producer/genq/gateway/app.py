@@ -1,0 +1,130 @@
+"""The gateway's routes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from genq import AsyncClient, GenqError, RedisUnavailable, inspecting
+from genq.gateway.access import Guard
+from genq.gateway.answer import Answer
+from genq.gateway.jobs import Jobs
+from genq.gateway.replies import Reply, failure
+from genq.gateway.settings import GatewaySettings
+from genq.openai_api import CHAT, COMPLETIONS, ApiError, parse_call
+from genq_protocol.limits import MAX_REQUEST_BYTES
+from genq_protocol.store import Endpoint
+
+_REDIS_PATIENCE = 5  # For the whole question, its wait for a connection included.
+_LAST_CANCELS = 3  # Seconds.
+
+
+def make_app(endpoint: Endpoint, settings: GatewaySettings) -> Starlette:
+    api = _Api(AsyncClient(endpoint), settings)
+    guarded = partial(Route, middleware=[Middleware(Guard, settings.api_key)])
+    # A browser never adds a key by itself, so a page that has one may be from anywhere.
+    any_page = Middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+    return Starlette(
+        routes=[
+            guarded(CHAT, partial(api.generate, CHAT), methods=["POST"]),
+            guarded(COMPLETIONS, partial(api.generate, COMPLETIONS), methods=["POST"]),
+            guarded(CHAT + "/{id}/cancel", api.cancel, methods=["POST"]),
+            guarded(COMPLETIONS + "/{id}/cancel", api.cancel, methods=["POST"]),
+            guarded("/v1/models", api.list_models),
+            guarded("/v1/models/{name:path}", api.get_model),
+            Route("/healthz", api.is_alive),
+            Route("/readyz", api.is_ready),
+        ],
+        middleware=[any_page] if settings.api_key else [],
+        exception_handlers=dict.fromkeys([HTTPException, ClientDisconnect, GenqError, ValueError, 500], _refuse),
+        lifespan=api.lifespan,
+    )
+
+
+class _Api:
+    def __init__(self, client: AsyncClient, settings: GatewaySettings) -> None:
+        self._client = client
+        self._settings = settings
+        self._jobs = Jobs(client)
+
+    @asynccontextmanager
+    async def lifespan(self, _app: Starlette) -> AsyncIterator[None]:
+        async with self._client:
+            yield
+            await self._jobs.settle(_LAST_CANCELS)
+
+    async def generate(self, url: str, request: Request) -> Response:
+        call = parse_call(url, await _read_json(request), model=self._settings.model)
+        await self._check_model(call.model)
+        return Answer(call, self._jobs, self._client.store, self._settings.keep_alive)
+
+    async def cancel(self, request: Request) -> Response:
+        name = request.path_params["id"]
+        return Reply({"id": name, "cancelled": await self._jobs.cancel(name)})
+
+    async def list_models(self, _request: Request) -> Response:
+        return Reply({"object": "list", "data": list(map(_model_entry, await self._models()))})
+
+    async def get_model(self, request: Request) -> Response:
+        await self._check_model(name := request.path_params["name"])
+        return Reply(_model_entry(name))
+
+    async def is_alive(self, _request: Request) -> Response:
+        return PlainTextResponse("alive\n")
+
+    async def is_ready(self, _request: Request) -> Response:
+        """It needs no worker: a fleet at zero is woken by the jobs that come through here."""
+        try:
+            await self._models()
+        except RedisUnavailable:  # Its message names the server, and this caller has shown no key.
+            return PlainTextResponse("Redis is unavailable\n", 503)
+        return PlainTextResponse("ready\n")
+
+    async def _check_model(self, name: str) -> None:
+        if name not in (models := await self._models()):
+            known = f"The models are {', '.join(map(repr, models))}." if models else "No worker has served one yet."
+            raise ApiError(404, f"The model {name!r} does not exist. {known}", code="model_not_found", param="model")
+
+    async def _models(self) -> list[str]:
+        store = self._client.store
+        try:
+            async with asyncio.timeout(_REDIS_PATIENCE):
+                return sorted(self._settings.models | await inspecting.served_models(store))
+        except TimeoutError:
+            raise RedisUnavailable(f"Redis at {store.label} did not answer in {_REDIS_PATIENCE} s.") from None
+
+
+def _model_entry(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "genq"}
+
+
+async def _read_json(request: Request) -> object:
+    body = bytearray()
+    async for part in request.stream():  # Starlette's own limit answers in plain text, which clients cannot read.
+        body += part
+        if len(body) > MAX_REQUEST_BYTES:
+            raise ApiError(413, f"The body may be at most {MAX_REQUEST_BYTES} bytes.")
+    try:
+        return from_json(body)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=400)
+    if isinstance(error, HTTPException):
+        reply = failure(ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}"))
+        reply.headers.update(error.headers or {})
+        return reply
+    return failure(error)

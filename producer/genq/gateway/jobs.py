@@ -1,0 +1,71 @@
+"""Ties the lives of jobs to the call that asked for them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from genq import AsyncClient, AsyncJob, JobNotFound, RedisUnavailable, Request, cancelling, inspecting
+from genq.following import OUTAGE_PATIENCE
+
+# Nobody can fetch a result later. This is for a reader that is slow, or is sitting out an outage.
+RESULT_TTL = 300
+_RETRY_DELAY = 0.25
+
+log = logging.getLogger(__name__)
+
+
+class Jobs:
+    def __init__(self, client: AsyncClient) -> None:
+        self._client = client
+        self._keepers: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def running(self, requests: Sequence[Request], job_id: str, name: str) -> AsyncIterator[list[AsyncJob]]:
+        """Queue jobs, the first under `job_id`. Leaving by an exception, at any point, cancels them all."""
+        ids = [job_id, *(f"{job_id}-{index}" for index in range(1, len(requests)))]
+        shared = {"group": _group(name), "result_ttl": RESULT_TTL}
+        named = (each.model_copy(update=shared | {"job_id": id}) for each, id in zip(requests, ids, strict=True))
+        submit = asyncio.create_task(self._client.submit_many(named))
+        unwanted = asyncio.get_running_loop().create_future()
+        keeper = asyncio.create_task(self._keep(submit, unwanted))
+        self._keepers.add(keeper)
+        keeper.add_done_callback(self._keepers.discard)
+        try:
+            yield await asyncio.shield(submit)
+            ids = []
+        finally:
+            unwanted.set_result(ids)
+
+    async def cancel(self, name: str) -> bool:
+        """Whether this stopped any job of the calls with that name."""
+        ids = await inspecting.list_group(self._client.store, _group(name))
+        if not ids:
+            raise JobNotFound("No call has this id: it was never made, or it ended more than a few minutes ago.")
+        return any(await cancelling.cancel(self._client.store, ids, delete=False))
+
+    async def settle(self, at_most: float) -> None:
+        """Wait for the jobs of calls that have gone to be cancelled."""
+        if self._keepers:
+            await asyncio.wait(self._keepers, timeout=at_most)
+
+    async def _keep(self, submit: asyncio.Task[list[AsyncJob]], unwanted: asyncio.Future[list[str]]) -> None:
+        # A cancel must not overtake the submit. One that failed may still have queued some of the jobs.
+        await asyncio.gather(submit, return_exceptions=True)
+        ids = await unwanted
+        give_up = time.monotonic() + OUTAGE_PATIENCE
+        while ids:
+            try:
+                await cancelling.cancel(self._client.store, ids, delete=False)
+                return
+            except RedisUnavailable as error:
+                if self._client.store.closed or time.monotonic() > give_up:
+                    log.warning("%s could not be cancelled, and may still run. %s", ids[0], error)
+                    return
+            await asyncio.sleep(_RETRY_DELAY)
+
+
+def _group(name: str) -> str:
+    """The prefix keeps the jobs of other producers out of a caller's reach."""
+    return f"gateway:{name}"
