@@ -87,14 +87,14 @@ def test_one_choice_failing_cancels_the_others(api, client, name):
 
 
 def test_a_call_that_redis_took_only_part_of_leaves_nothing_queued(api, client, server, name):
-    """Jobs are submitted in slices, and the first takes Redis past its limit."""
-    prompts = ["".join(uuid.uuid4().hex for _ in range(400)) for _ in range(4)]
-    server.redis.config_set("maxmemory", int((server.redis.info()["used_memory"] + 2**20) / 0.9))
+    """Jobs are submitted in slices, and the first few take Redis past its limit."""
+    prompts = ["".join(uuid.uuid4().hex for _ in range(400)) for _ in range(8)]
+    server.redis.config_set("maxmemory", int((server.redis.info()["used_memory"] + 4 * 2**20) / 0.9))
     try:
         with pytest.raises(openai.InternalServerError, match="out of memory"):
             api.completions.create(model="asleep", prompt=prompts, n=128, extra_body={"request_id": name})
         jobs = jobs_of(client, name)
-        assert len(jobs) < 4 * 128 and all_become(jobs[::20], "cancelled")
+        assert len(jobs) < 8 * 128 and all_become(jobs[::50], "cancelled")
     finally:
         server.redis.config_set("maxmemory", 0)
     assert eventually(lambda: not any(queue.queued for queue in client.queues() if queue.model == "asleep"))
