@@ -1,0 +1,58 @@
+"""Shows on stderr how far a batch has got: a bar on a terminal, and a line now and then in a log."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+
+from genq.batch.ledger import Ledger, Tally
+from genq.cli.terminal import show
+
+_LOG_INTERVAL = 30.0
+_ERRORS_SHOWN = 3
+
+
+class Progress:
+    def __init__(self, at_start: Tally) -> None:
+        self._at_start = at_start
+        self._rows, self._answered, self._errors = at_start
+        self._began = self._logged = time.monotonic()
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("rows, {task.fields[errors]} with errors"),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            disable=not sys.stderr.isatty(),
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", total=self._rows, completed=self._answered, errors=self._errors)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._bar:
+            yield
+
+    def advance(self, is_error: bool) -> None:
+        self._answered += 1
+        self._errors += is_error
+        self._bar.update(self._task, completed=self._answered, errors=self._errors)
+        if self._bar.disable and time.monotonic() > self._logged + _LOG_INTERVAL:
+            self._logged = time.monotonic()
+            say(f"{self._answered:,} of {self._rows:,} rows, {self._errors:,} with errors.")
+
+    def sum_up(self, ledger: Ledger) -> None:
+        rows, answered, errors = ledger.tally()
+        for message in ledger.first_errors(_ERRORS_SHOWN):
+            say(message)
+        counts = f"{answered - errors:,} with results, {errors:,} with errors"
+        left = f", {rows - answered:,} left for the next run" if answered < rows else ""
+        now = f"{answered - self._at_start.answered:,} in {time.monotonic() - self._began:.1f} s"
+        say(f"Of {rows:,} rows, {counts}{left}. This run wrote {now}.")
+
+
+def say(message: str) -> None:
+    show(f"genq: {message}\n", sys.stderr)

@@ -1,0 +1,190 @@
+"""Feeds a batch's rows to the queue, and collects their answers."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+from typing import TypeVar
+
+from genq import AsyncClient, cancelling, following, inspecting
+from genq.batch.claim import Claim
+from genq.batch.rows import Row, key_in
+from genq.batch.sheet import Sheet
+from genq.batch.window import Window
+from genq.openai_api import ApiError
+from genq_protocol import JobConflict, JobFailed, JobNotFound, RedisUnavailable
+from genq_protocol.errors import RedisRefused
+from genq_protocol.store.bell import Bell
+
+T = TypeVar("T")
+
+_PASSES = 3  # A row whose job vanishes, as when Redis restarts empty, goes round again.
+_SURVEY_INTERVAL = 2.0
+_RETRY_DELAY = 0.25
+_WITHDRAW_PATIENCE = 10.0
+
+
+class Runner:
+    """An answer is on disk before its job is deleted, so a kill between the two loses nothing."""
+
+    def __init__(self, client: AsyncClient, sheet: Sheet, claim: Claim, window: Window) -> None:
+        self._client = client
+        self._store = client.store
+        self._sheet = sheet
+        self._claim = claim
+        self._window = window
+        self._group = ""
+        self._served: set[str | None] = {sheet.model}
+        self._next_survey = 0.0
+        self._inherited: set[str] = set()  # Jobs of an earlier run that this one has yet to take up.
+        self._is_stopping = False
+        self._is_last_pass = False
+        self._room = Bell()
+        self._running = asyncio.Lock()
+
+    async def run(self) -> None:
+        async with self._running:
+            await self._survey()
+            self._served.update(queue.model for queue in await self._patiently(self._client.queues))
+            await self._inherit(self._claim.group())
+            for passes in range(1, _PASSES + 1):
+                self._is_last_pass = passes == _PASSES
+                await self._pass()
+            await self._leave()
+
+    async def withdraw(self) -> None:
+        """After `run` was cancelled: keep what has finished, and take the rest out of Redis."""
+        async with asyncio.timeout(_WITHDRAW_PATIENCE), self._running:
+            if not self._group:
+                return
+            ids = list(self._window.rows)
+            await cancelling.cancel(self._store, [*ids, *self._inherited], delete=False)
+            statuses = dict(zip(ids, await inspecting.read_statuses(self._store, ids), strict=True))
+            for row in self._window.rows.values():
+                is_finished = all(statuses[job_id] == "finished" for job_id in row.job_ids)
+                if is_finished and self._sheet.ledger.is_waiting(row.entry.key):
+                    await self._answer(row)
+            self._sheet.output.sync()
+            await self._delete(ids)
+            if not self._inherited:  # Some of those may have results.
+                await self._leave()
+
+    async def _inherit(self, group: str) -> None:
+        """Of the jobs that a killed run left, keep those that can still answer a row."""
+        ids = await self._patiently(lambda: inspecting.list_group(self._store, group))
+        statuses = await self._patiently(lambda: inspecting.read_statuses(self._store, ids))
+        useless = []
+        for job_id, status in zip(ids, statuses, strict=True):
+            key = key_in(job_id, group)
+            if status in ("cancelled", "failed", None) or (key and not self._sheet.ledger.is_waiting(key)):
+                useless.append(job_id)
+            elif key:
+                self._inherited.add(job_id)
+        await self._delete(useless)
+        self._group = group
+
+    async def _pass(self) -> None:
+        # With no model to go by, there is no telling a slip from a fleet that has yet to start.
+        rows = self._sheet.runnable(self._served if self._sheet.model else None)
+        try:
+            async with asyncio.TaskGroup() as collecting:
+                for chunk in self._window.in_chunks(row.in_batch(self._group) for row in rows):
+                    while not self._window.has_room:
+                        await self._room.wait(_SURVEY_INTERVAL)
+                        await self._survey()
+                    collecting.create_task(self._collect(await self._submit_whole(chunk)), name="genq-batch-collect")
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _survey(self) -> None:
+        if time.monotonic() >= self._next_survey:
+            workers = await self._patiently(self._client.workers)
+            self._window.fit_to(workers)
+            self._served.update(worker.model for worker in workers)
+            self._next_survey = time.monotonic() + _SURVEY_INTERVAL
+
+    async def _submit_whole(self, rows: list[Row]) -> list[Row]:
+        """A submit that was cut short could land after `withdraw` has cleared up."""
+        submitting = asyncio.create_task(self._submit(rows), name="genq-batch-submit")
+        try:
+            return await asyncio.shield(submitting)
+        except asyncio.CancelledError:
+            self._is_stopping = True
+            await asyncio.gather(submitting, return_exceptions=True)
+            raise
+
+    async def _submit(self, rows: list[Row]) -> list[Row]:
+        """Returns those that were accepted. The others get their errors."""
+        ids = [job_id for row in rows for job_id in row.job_ids]
+        try:
+            if len(set(ids)) < len(ids) or not self._window.rows.keys().isdisjoint(ids):
+                raise JobConflict("Another row has the same job_id.")
+            await self._send(rows)
+        except (JobConflict, ValueError) as error:
+            if len(rows) > 1:
+                return [accepted for row in rows for accepted in await self._submit([row])]
+            self._sheet.fail(rows[0].entry, error, bool(rows[0].call))
+            return []
+        for row in rows:
+            self._window.add(row)
+        self._inherited.difference_update(ids)
+        return rows
+
+    async def _send(self, rows: list[Row]) -> None:
+        new = [request for row in rows for request in row.requests if request.job_id not in self._inherited]
+        while True:
+            had_jobs = bool(self._window.rows)
+            try:
+                await self._patiently(lambda: self._client.submit_many(new))
+                return
+            except RedisRefused:
+                if not had_jobs or self._is_stopping:  # Else it may have room once some of ours are done.
+                    raise
+            await self._room.wait(_SURVEY_INTERVAL)
+
+    async def _collect(self, rows: list[Row]) -> None:
+        by_job = {job_id: row for row in rows for job_id in row.job_ids}
+        ended = Counter[str]()
+        async with aclosing(following.as_ended(self._store, list(by_job), None)) as batches:
+            rows.clear()  # One slow row must not keep its whole chunk in memory.
+            async for batch in batches:
+                complete = []
+                for row in map(by_job.pop, batch):
+                    ended[row.entry.key] += 1
+                    if ended[row.entry.key] == len(row.requests):
+                        await self._answer(row)
+                        complete.append(row)
+                self._sheet.output.sync()
+                await self._delete([job_id for row in complete for job_id in row.job_ids])
+                while complete:
+                    self._window.remove(complete.pop())
+                self._room.ring()
+
+    async def _answer(self, row: Row) -> None:
+        try:
+            answer = row.answer([await self._client.handle(job_id).result() for job_id in row.job_ids])
+        except (JobFailed, JobNotFound, ApiError) as error:
+            if self._is_last_pass or not isinstance(error, JobNotFound):
+                self._sheet.fail(row.entry, error, bool(row.call))
+        else:
+            self._sheet.answer(row.entry, answer)
+
+    async def _delete(self, ids: Sequence[str]) -> None:
+        await self._patiently(lambda: cancelling.cancel(self._store, ids, delete=True))
+
+    async def _leave(self) -> None:
+        await self._patiently(lambda: self._client.delete_group(self._group))
+        self._claim.forget_jobs()
+
+    async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Sit out an outage for as long as a reader does. A refusal is no outage."""
+        give_up = time.monotonic() + following.OUTAGE_PATIENCE
+        while True:
+            try:
+                return await call()
+            except RedisUnavailable as error:
+                is_an_outage = self._store.ever_reached and not (self._store.closed or isinstance(error, RedisRefused))
+                if not is_an_outage or self._is_stopping or time.monotonic() > give_up:
+                    raise
+            await asyncio.sleep(_RETRY_DELAY)

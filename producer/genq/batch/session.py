@@ -1,0 +1,120 @@
+"""One run of a batch, from opening its files to its summary."""
+
+import io
+import os
+import stat
+import sys
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from genq import Client
+from genq.batch.claim import Claim, claim_output
+from genq.batch.errors import Unusable
+from genq.batch.ledger import Ledger
+from genq.batch.lines import read_lines
+from genq.batch.output import Output
+from genq.batch.progress import Progress, say
+from genq.batch.runner import Runner
+from genq.batch.sheet import Sheet
+from genq.batch.window import JOBS_PER_SLOT, Window
+from genq_protocol import Priority, RedisUnavailable
+from genq_protocol.store import Endpoint
+
+_DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    source: Path
+    output: Path
+    endpoint: Endpoint | None  # None runs it embedded.
+    model: str | None
+    priority: Priority
+    window: int | None
+    retry_errors: bool
+    prune: bool
+    engine: dict[str, Any]
+
+
+def run_batch(settings: BatchSettings) -> bool:
+    """Whether every row has a result."""
+    path = Path(os.path.realpath(settings.output))
+    with closing(Ledger()) as ledger:
+        with _open_source(settings.source) as source:
+            _check_output(settings.output, source)
+            ledger.add(read_lines(source), settings.model)
+        model = _default_model(settings, ledger)
+        with claim_output(path) as claim, closing(Output(path, ledger)) as output:
+            output.resume(settings.retry_errors, settings.prune)
+            progress = Progress(ledger.tally())
+            try:
+                _work(settings, Sheet(ledger, output, model, settings.priority, progress.advance), claim, progress)
+                output.tidy()
+            finally:
+                progress.sum_up(ledger)
+        return not ledger.tally().errors
+
+
+def _open_source(source: Path) -> io.BufferedReader:
+    try:
+        return open(sys.stdin.fileno(), "rb", closefd=False) if source == Path("-") else source.open("rb")
+    except OSError as error:
+        raise Unusable(f"Cannot read {source}: {error.strerror}.") from None
+
+
+def _check_output(output: Path, source: io.BufferedReader) -> None:
+    if output == Path("-") or (output.exists() and not stat.S_ISREG(output.stat().st_mode)):
+        raise Unusable(f"The output is the record of what is done, so it has to be a regular file: {output} is not.")
+    if output.exists() and os.path.samestat(output.stat(), os.fstat(source.fileno())):
+        raise Unusable(f"{output} is the input. Choose another output file.")
+    if not output.parent.is_dir():
+        raise Unusable(f"There is no folder {output.parent} for the output.")
+
+
+def _default_model(settings: BatchSettings, ledger: Ledger) -> str | None:
+    if not settings.endpoint:
+        return settings.model or ledger.commonest_model() or _DEMO_MODEL
+    if not (settings.model or ledger.commonest_model()) and ledger.tally().rows:
+        raise Unusable("No row names a model. Give --model, or set GENQ_MODEL.")
+    return settings.model
+
+
+def _work(settings: BatchSettings, sheet: Sheet, claim: Claim, progress: Progress) -> None:
+    if settings.endpoint:
+        if any(sheet.runnable(None)) or claim.has_jobs:
+            with Client(settings.endpoint) as client, progress.shown():
+                _drive(client, sheet, claim, Window(settings.window))
+        return
+    try:
+        if any(sheet.runnable({sheet.model})):
+            say(f"No Redis is configured, so {sheet.model} runs in this process.")
+            with _embedded(sheet.model, settings.engine) as client, progress.shown():
+                slots = sum(worker.max_jobs for worker in client.workers())
+                _drive(client, sheet, claim, Window(settings.window or JOBS_PER_SLOT * slots))
+    finally:
+        claim.forget_jobs()  # They went with the private Redis.
+
+
+def _embedded(model: str | None, engine: dict[str, Any]) -> AbstractContextManager[Client]:
+    """The worker mounts itself through an entry point, so the client never imports it."""
+    started: AbstractContextManager[Client] = entry_points(group="genq.embedded")["embedded"].load()(
+        model, quiet=True, **engine
+    )
+    return started
+
+
+def _drive(client: Client, sheet: Sheet, claim: Claim, window: Window) -> None:
+    """The runner works on the client's thread, where Ctrl-C cannot land between two steps that belong together."""
+    backend = client._backend()
+    runner = Runner(backend.client, sheet, claim, window)
+    try:
+        backend.loop.run(runner.run())
+    except KeyboardInterrupt:
+        try:
+            backend.loop.run(runner.withdraw())
+        except (RedisUnavailable, TimeoutError):
+            say("Redis did not answer, so the batch's jobs are still there. The next run takes them up.")
+        raise

@@ -1,0 +1,39 @@
+"""A batch's rows on their way from the input to the output, apart from the queue."""
+
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
+
+from genq.batch.ledger import Entry, Ledger
+from genq.batch.output import Output
+from genq.batch.rows import Json, Row, failure, read_row
+from genq.openai_api import ApiError
+from genq_protocol import JobFailed, Priority
+
+
+@dataclass(frozen=True)
+class Sheet:
+    ledger: Ledger
+    output: Output
+    model: str | None
+    priority: Priority
+    on_answer: Callable[[bool], None]  # Told whether it was an error.
+
+    def runnable(self, served: Container[str | None] | None) -> Iterator[Row]:
+        """The rows that still need jobs. Those that are bad, or want a model not in `served`, get their errors."""
+        for entry, line in self.ledger.waiting():
+            try:
+                row = read_row(entry, line, self.model, self.priority)
+                if served is not None and (model := row.requests[0].model) not in served:
+                    hint = f"Without a model of its own, the row would run on {self.model!r}."
+                    raise JobFailed("model_not_found", f"No worker serves the row's model, {model!r}. {hint}")
+            except (ValueError, ApiError, JobFailed) as error:
+                self.fail(entry, error, line.is_openai if line.fields else self.ledger.has_openai_rows)
+            else:
+                yield row
+
+    def answer(self, entry: Entry, answer: Json) -> None:
+        self.output.write(entry, answer)
+        self.on_answer(bool(answer.get("error")))
+
+    def fail(self, entry: Entry, error: Exception, as_openai: bool) -> None:
+        self.answer(entry, failure(entry, error, as_openai))

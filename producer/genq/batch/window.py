@@ -1,0 +1,65 @@
+"""Bounds how much of a batch is in Redis at once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from genq.batch.rows import Row
+from genq_protocol import WorkerInfo
+
+JOBS_PER_SLOT = 4  # One running, and enough behind it that a worker never waits for the next submit.
+_FEWEST_JOBS = 1000  # A backlog for an autoscaler to see while the fleet is small.
+_MOST_JOBS = 50_000
+_MOST_BYTES = 128 * 2**20
+_CHUNK_JOBS = 200
+_CHUNK_BYTES = 4 * 2**20
+
+
+class Window:
+    """Holds each row, with the ids of its jobs, from before they are submitted until they are deleted."""
+
+    def __init__(self, fixed_limit: int | None) -> None:
+        self.rows: dict[str, Row] = {}  # By job id.
+        self._fixed_limit = fixed_limit
+        self._slots: dict[str | None, int] = {}
+        self._models: set[str | None] = set()
+        self._bytes = 0
+
+    @property
+    def limit(self) -> int:
+        slots = sum(self._slots.get(model, 0) for model in self._models)
+        return self._fixed_limit or min(max(JOBS_PER_SLOT * slots, _FEWEST_JOBS), _MOST_JOBS)
+
+    @property
+    def has_room(self) -> bool:
+        """For one more chunk."""
+        return len(self.rows) + self._chunk_jobs <= self.limit and self._bytes < _MOST_BYTES
+
+    def fit_to(self, workers: Sequence[WorkerInfo]) -> None:
+        self._slots = {}
+        for worker in workers:
+            self._slots[worker.model] = self._slots.get(worker.model, 0) + worker.max_jobs
+
+    def in_chunks(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        chunk: list[Row] = []
+        jobs = size = 0
+        for row in rows:
+            chunk.append(row)
+            jobs, size = jobs + len(row.requests), size + row.size
+            if jobs >= self._chunk_jobs or size >= _CHUNK_BYTES:
+                yield chunk
+                chunk, jobs, size = [], 0, 0
+        if chunk:
+            yield chunk
+
+    def add(self, row: Row) -> None:
+        self.rows.update(dict.fromkeys(row.job_ids, row))
+        self._models.add(row.requests[0].model)
+        self._bytes += row.size
+
+    def remove(self, row: Row) -> None:
+        for job_id in row.job_ids:
+            del self.rows[job_id]
+        self._bytes -= row.size
+
+    @property
+    def _chunk_jobs(self) -> int:
+        return min(max(self.limit // 8, 1), _CHUNK_JOBS)
