@@ -1,6 +1,8 @@
 """What a batch makes of its input."""
 
 import json
+from inspect import signature
+from pathlib import Path
 
 import pytest
 from openai.types import Completion
@@ -8,10 +10,12 @@ from openai.types.chat import ChatCompletion
 
 from genq import Result, Sampling
 from genq.batch import session
+from genq.batch.errors import PASSING_CODES
 from genq.batch.ledger import Entry
 from genq.batch.lines import Line
 from genq.batch.rows import read_row
 from genq.batch.window import Window
+from genq.cli.batch import batch
 from genq_protocol import WorkerInfo
 from tests.batch.rows import codes, ids, row, rows
 from tests.support.engines import generate, load, user
@@ -46,6 +50,7 @@ def test_each_row_gets_what_the_engine_writes_for_it_in_the_order_of_the_input(b
 def test_a_bad_row_gets_an_error_that_names_its_line_and_harms_no_other(bench):
     bad = {
         '{"custom_id": "torn", "prompt": "Hi': "not valid JSON",
+        "[": "spans lines",
         "[1, 2]": "not a JSON object",
         '{"custom_id": ' + "[" * 900 + "]" * 900 + "}": "nested too deep",
         json.dumps(row(1, max_new_tokens=1)): "use max_tokens",
@@ -61,11 +66,11 @@ def test_a_bad_row_gets_an_error_that_names_its_line_and_harms_no_other(bench):
     bench.start_worker()
     ran = bench.run()
     assert ran.status == 1
-    assert ids(ran.rows) == ["r0", "row-2", "row-3", "row-4", *(f"r{n}" for n in range(1, 9))]
+    assert ids(ran.rows) == ["r0", "row-2", "row-3", "row-4", "row-5", *(f"r{n}" for n in range(1, 9))]
     assert "text" in ran.rows[0] and "text" in ran.rows[-1]
     for line, (answer, cause) in enumerate(zip(ran.rows[1:-1], bad.values(), strict=True), 3):
         assert answer["error"]["message"].startswith(f"line {line}: ") and cause in answer["error"]["message"]
-    assert "line 3: it is not valid JSON" in ran.stderr and "2 with results, 10 with errors" in ran.stderr
+    assert "line 3: it is not valid JSON" in ran.stderr and "2 with results, 11 with errors" in ran.stderr
     bench.assert_nothing_left()
 
 
@@ -139,6 +144,16 @@ def test_with_no_redis_it_runs_embedded_and_loads_no_model_when_nothing_is_left(
     again = bench.run_exactly(*command)
     assert (again.status, again.rows) == (1, first.rows)
     bench.assert_nothing_left()
+
+
+def test_the_rows_in_the_manual_run_and_it_names_every_option_and_passing_error(bench):
+    page = (Path(__file__).parents[2] / "docs/batch.md").read_text()
+    bench.write(given := [line for line in page.splitlines() if line.startswith('{"custom_id"') and "…" not in line])
+    bench.start_worker()
+    bench.start_worker(model="M")
+    assert codes(bench.run().rows) == [None] * len(given) != []
+    options = [f"--{name.replace('_', '-')}" for name in signature(batch).parameters if name != "source"]
+    assert [name for name in [*options, *PASSING_CODES] if f"`{name}`" not in page] == []
 
 
 def test_an_empty_input_gives_an_empty_output(bench):

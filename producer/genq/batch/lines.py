@@ -55,6 +55,8 @@ def read_lines(file: io.BufferedReader) -> Iterator[Line]:
 
 
 def _parse(text: str) -> tuple[dict[str, Any], str | None]:
+    if text in ("[", "{"):
+        return {}, "it opens JSON that spans lines. Put each row on one line: jq -c '.[]' does that for an array"
     try:
         fields = json.loads(text)
         _check_depth(fields, 2 * MAX_JSON_DEPTH)  # Room for the deepest schema, and the row around it.

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich import progress
 from rich.console import Console
@@ -52,6 +52,11 @@ class Progress:
         left = f", {rows - answered:,} left for the next run" if answered < rows else ""
         now = f"{answered - self._at_start.answered:,} in {time.monotonic() - self._began:.1f} s"
         say(f"Of {rows:,} rows, {counts}{left}. This run wrote {now}.")
+
+
+def busy(doing: str) -> AbstractContextManager[object]:
+    """A spinner, on a terminal, for a stage that takes seconds in a large batch."""
+    return Console(stderr=True, quiet=not sys.stderr.isatty()).status(doing)
 
 
 def say(message: str) -> None:

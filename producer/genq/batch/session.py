@@ -2,7 +2,6 @@
 
 import io
 import os
-import stat
 import sys
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from genq.batch.errors import Unusable
 from genq.batch.ledger import Ledger
 from genq.batch.lines import read_lines
 from genq.batch.output import Output
-from genq.batch.progress import Progress, say
+from genq.batch.progress import Progress, busy, say
 from genq.batch.runner import Runner
 from genq.batch.sheet import Sheet
 from genq.batch.window import JOBS_PER_SLOT, Window
@@ -43,16 +42,18 @@ def run_batch(settings: BatchSettings) -> bool:
     """Whether every row has a result."""
     path = Path(os.path.realpath(settings.output))
     with closing(Ledger()) as ledger:
-        with _open_source(settings.source) as source:
+        with _open_source(settings.source) as source, busy("Reading the input"):
             _check_output(settings.output, source)
             ledger.add(read_lines(source), settings.model)
         model = _default_model(settings, ledger)
         with claim_output(path) as claim, closing(Output(path, ledger)) as output:
-            output.resume(settings.retry_errors, settings.prune)
+            with busy("Reading the output"):
+                output.resume(settings.retry_errors, settings.prune)
             progress = Progress(ledger.tally())
             try:
                 _work(settings, Sheet(ledger, output, model, settings.priority, progress.advance), claim, progress)
-                output.tidy()
+                with busy("Putting the output in order"):
+                    output.tidy()
             finally:
                 progress.sum_up(ledger)
         return not ledger.tally().errors
@@ -66,7 +67,7 @@ def _open_source(source: Path) -> io.BufferedReader:
 
 
 def _check_output(output: Path, source: io.BufferedReader) -> None:
-    if output == Path("-") or (output.exists() and not stat.S_ISREG(output.stat().st_mode)):
+    if output == Path("-") or (output.exists() and not output.is_file()):
         raise Unusable(f"The output is the record of what is done, so it has to be a regular file: {output} is not.")
     if output.exists() and os.path.samestat(output.stat(), os.fstat(source.fileno())):
         raise Unusable(f"{output} is the input. Choose another output file.")
