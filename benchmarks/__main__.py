@@ -11,12 +11,14 @@ from contextlib import ExitStack, closing
 
 from benchmarks import machine, report
 from benchmarks.errors import BenchmarkError
-from benchmarks.options import parse
+from benchmarks.options import THROUGH_REDIS, parse
 from benchmarks.runner import run_rounds
 from benchmarks.targets.base import Target
 from benchmarks.targets.peer import PeerTarget
 from benchmarks.workloads import TEXT_WORKLOADS, WORKLOADS
+from genq import Client
 from genq_protocol import GenqError
+from genq_worker import embedded
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -28,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         run += "\ngenq ran on an existing fleet, with that fleet's hardware, dtype, device and speculation."
     try:
         with ExitStack() as stack:
-            if not options.redis_url and (cancels or "genq" in options.targets):
+            if not options.redis_url and (cancels or set(options.targets) & set(THROUGH_REDIS)):
                 from benchmarks.fleet import local_fleet
 
                 fleet = local_fleet(options.model, options.dtype, options.device, options.speculation)
@@ -50,6 +52,9 @@ def _open_targets(options: Namespace, stack: ExitStack) -> Iterator[Target]:
 
         for feature in [None, *options.features]:
             yield ClientTarget(options.redis_url, options.model, feature)
+    for name in options.targets:
+        if name in ("sync", "gateway", "batch-file", "cli", "embedded"):
+            yield from _open_interface(name, options, stack)
     for name, speculation in [("engine", options.speculation), ("no-speculation", False)]:
         if name in options.targets:
             from benchmarks.targets.engine import EngineTarget
@@ -62,6 +67,26 @@ def _open_targets(options: Namespace, stack: ExitStack) -> Iterator[Target]:
 
         dtype, job_limit = options.transformers_dtype, options.transformers_jobs
         yield GenerateTarget(options.model, dtype, options.device, job_limit)
+
+
+def _open_interface(name: str, options: Namespace, stack: ExitStack) -> list[Target]:
+    from benchmarks.targets import interfaces
+
+    flags = ["--redis-url", options.redis_url, "--model", options.model]
+    variants = [(f"{name} with {feature}" if feature else name, feature) for feature in [None, *options.features]]
+    if name == "cli":
+        return [interfaces.CommandTarget(name, None, flags)]
+    if name == "batch-file":
+        return [interfaces.BatchFileTarget(*variant, flags) for variant in variants]
+    if name == "gateway":
+        url = stack.enter_context(interfaces.local_gateway(flags))
+        return [stack.enter_context(closing(interfaces.gateway_target(*each, url, options.model))) for each in variants]
+    if name == "sync":
+        client = stack.enter_context(Client(options.redis_url, model=options.model))
+    else:
+        settings = {"dtype": options.dtype, "device": options.device, "speculation": options.speculation}
+        client = stack.enter_context(embedded(options.model, **settings))
+    return [interfaces.SyncTarget(*variant, client) for variant in variants]
 
 
 def _time_workloads(options: Namespace, names: list[str], targets: list[Target]) -> list[str]:

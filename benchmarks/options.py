@@ -8,7 +8,8 @@ from benchmarks.features import FEATURES
 from benchmarks.workloads import TEXT_WORKLOADS, WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TARGETS = ("genq", "engine", "no-speculation", "transformers")
+THROUGH_REDIS = ("genq", "sync", "gateway", "batch-file", "cli")
+TARGETS = (*THROUGH_REDIS, "embedded", "engine", "no-speculation", "transformers")
 DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -19,18 +20,25 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--workloads",
         nargs="+",
         choices=[*WORKLOADS, *TEXT_WORKLOADS, "cancel", "latency"],
-        default=list(WORKLOADS),
-        help="default: the four of random tokens; cancel times genq alone; latency is token gaps under load",
+        default=list(WORKLOADS)[:4],
+        help="default: the first four; cancel times genq alone; latency is token gaps under load",
     )
     add(
         "--targets",
         nargs="*",
         choices=TARGETS,
         default=["genq", "engine"],
-        help="genq goes through Redis, engine does not, no-speculation is the engine without it; "
+        help="genq is AsyncClient, and sync to embedded are the other interfaces; engine has no queue, "
+        "and no-speculation is the engine without it; "
         "give none to time only peers (default: genq engine)",
     )
-    add("--features", nargs="+", choices=FEATURES, default=[], help="also time genq with each of these on every job")
+    add(
+        "--features",
+        nargs="+",
+        choices=FEATURES,
+        default=[],
+        help="also time each interface but cli with each of these on every job",
+    )
     add(
         "--peer",
         type=_peer,
@@ -61,8 +69,6 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("each target and peer needs a name of its own")
     if not names and not set(options.workloads) <= {"cancel", "latency"}:
         parser.error("nothing to time: give --targets or --peer")
-    if options.features and "genq" not in options.targets:
-        parser.error("--features needs the genq target")
     options.speculation = not TEXT_WORKLOADS.keys().isdisjoint(options.workloads)
     if options.speculation and not TEXT_WORKLOADS.keys() >= set(options.workloads):
         parser.error("edit and prose run with speculation and the others without, so time them in separate runs")

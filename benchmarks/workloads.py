@@ -58,11 +58,21 @@ def _long(rng: random.Random) -> Workload:
     return Workload([Job(random_tokens(rng, 4096), 16)], at_once=1)
 
 
+def _short(rng: random.Random) -> Workload:
+    return Workload([Job(random_tokens(rng, 5), 3) for _ in range(200)], at_once=50)
+
+
+def _deep(rng: random.Random) -> Workload:
+    return Workload([Job(random_tokens(rng, 1100), 200) for _ in range(3)], at_once=3)
+
+
 WORKLOADS: dict[str, Callable[[random.Random], Workload]] = {
     "single": _single,
     "batch": _batch,
     "shared": _shared,
     "long": _long,
+    "short": _short,
+    "deep": _deep,
 }
 
 

@@ -1,6 +1,7 @@
 """Any server with OpenAI's streamed /v1/completions."""
 
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -24,8 +25,11 @@ def body_of(job: Job, model: str) -> dict[str, object]:
 class PeerTarget:
     job_limit: int | None = None
 
-    def __init__(self, name: str, url: str, model: str) -> None:
+    def __init__(
+        self, name: str, url: str, model: str, extras: Callable[[Job], dict[str, object]] = lambda _: {}
+    ) -> None:
         self.name = name
+        self._extras = extras
         self._url = completions_at(url)
         self._model = model
         # No proxy, which would be timed too. No idle connections, which tie up some servers' threads.
@@ -42,7 +46,7 @@ class PeerTarget:
 
     def _complete(self, job: Job) -> TokenCounts:
         try:
-            response = self._http.post(self._url, json=body_of(job, self._model))
+            response = self._http.post(self._url, json=body_of(job, self._model) | self._extras(job))
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise BenchmarkError(f"{self.name}: no answer from {self._url}: {error}") from error
         if not response.is_success:

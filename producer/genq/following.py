@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from typing import NamedTuple, TypeVar
 
 from genq.inspecting import not_found, read_statuses
+from genq.outages import RETRY_DELAY, outlast
 from genq_protocol import End, Event, JobConflict, JobFailed, RedisUnavailable, Result, Sampling
 from genq_protocol.events import parse_event
 from genq_protocol.store import Store, layout, records
@@ -15,8 +16,6 @@ from genq_protocol.store.bell import Bell
 
 T = TypeVar("T")
 
-OUTAGE_PATIENCE = 60.0
-_RETRY_DELAY = 0.25
 _SHORTEST_CALL = 1.0  # Even `timeout=0` gives Redis this long to answer.
 _POLL_INTERVAL = 0.5
 _POLLS_PER_SECOND = 500  # For the whole client, however many jobs it follows.
@@ -74,20 +73,21 @@ class _Waiter:
         await self.news.wait(0 if self.news.rung else min(self.poll_interval, self.deadline.remaining()))
 
     async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Sit out an outage, unless Redis was never there to begin with."""
-        give_up = time.monotonic() + OUTAGE_PATIENCE
-        while True:
+        """Sit out an outage, until the time is up."""
+
+        async def in_time() -> T:
             try:
                 async with asyncio.timeout(max(self.deadline.left, _SHORTEST_CALL)):
                     return await call()
             except TimeoutError:
                 raise self.deadline.missed() from None
             except RedisUnavailable as error:
-                if self._store.closed or not self._store.ever_reached or time.monotonic() > give_up:
-                    raise
-                if self.deadline.left <= 0:
+                if self.deadline.left < RETRY_DELAY and self._store.ever_reached and not self._store.closed:
+                    await asyncio.sleep(self.deadline.left)
                     raise TimeoutError(f"{self.deadline.missed()} {error}") from error
-            await asyncio.sleep(min(_RETRY_DELAY, self.deadline.left))
+                raise
+
+        return await outlast(self._store, in_time)
 
     async def read_log(self, job_id: str, first_seq: int) -> _Log:
         reply = await self.patiently(lambda: self._store.run("read", id=job_id, first=first_seq))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypedDict
 
 from genq.inspecting import list_workers
+from genq.outages import RETRY_DELAY
 from genq_protocol import JobConflict, Message, Priority, RedisUnavailable, Request, Sampling
 from genq_protocol.errors import RedisRefused
 from genq_protocol.store import Store, layout, records
@@ -18,7 +19,6 @@ _BATCH_JOBS = 200
 _BATCH_BYTES = 4 * 2**20
 
 SUBMIT_PATIENCE = 15.0
-_RETRY_DELAY = 0.25
 
 
 class NoWorkerWarning(UserWarning):
@@ -116,7 +116,7 @@ class Submitter:
                 is_an_outage = time.monotonic() < give_up if self._store.ever_reached else tries == 1
                 if isinstance(error, RedisRefused) or self._store.closed or not is_an_outage:
                     raise (error if tries == 1 else RedisUnavailable(str(error))) from None  # An earlier may have run.
-            await asyncio.sleep(_RETRY_DELAY if tries > 1 else 0)
+            await asyncio.sleep(RETRY_DELAY if tries > 1 else 0)
 
     async def _warn(self, models: set[str]) -> None:
         if not models:

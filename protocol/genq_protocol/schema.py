@@ -33,19 +33,19 @@ def _encodable(text: str) -> str:
 
 def plain_json(value: dict[str, Any]) -> dict[str, Any]:
     """A copy of `value`, if any JSON reader could take it."""
-    _check_depth(value, MAX_JSON_DEPTH)
+    check_depth(value, MAX_JSON_DEPTH)
     try:
         return dict(json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode()))
     except TypeError as error:
         raise ValueError(str(error)) from None
 
 
-def _check_depth(value: object, allowed: int) -> None:
+def check_depth(value: object, allowed: int) -> None:
     if isinstance(value, dict | list | tuple):
         if not allowed:
             raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep")
         for child in value.values() if isinstance(value, dict) else value:
-            _check_depth(child, allowed - 1)
+            check_depth(child, allowed - 1)
 
 
 ENCODABLE = AfterValidator(_encodable)  # After any length, or the message would count items and not characters.

@@ -85,7 +85,7 @@ class Bench(ExitStack):
         return [key.decode().removeprefix("rq:job:") for key in self.redis.keys("rq:job:*")]
 
     def assert_nothing_left(self):
-        kept = (b"rq:queues", b"rq:worker")
+        kept = (b"rq:queues", b"rq:worker", b"genq:served", b"genq:affinity")
         assert [key for key in self.redis.scan_iter() if not key.startswith(kept)] == []
         assert list(self.folder.glob(".*")) == []
 

@@ -154,7 +154,7 @@ def test_deleting_a_running_job_ends_its_stream_and_frees_its_id(client, fleet, 
     client.delete(job.id)
     with pytest.raises(JobNotFound):
         job.status()
-    assert not redis.keys("*reused*") and not redis.keys("genq:*")
+    assert not redis.keys("*reused*") and set(redis.keys("genq:*")) <= {b"genq:served"}
     try:
         ending = [event.finish_reason for event in stream]
     except JobNotFound:  # A reader that had just subscribed checks the log first.
@@ -170,7 +170,7 @@ def test_every_key_of_an_ended_job_expires_and_none_of_a_queued_one(client, flee
         jobs = [client.submit(prompt, group="g") for prompt in ("finishes", [999])]
         jobs.append(client.submit("a", model="unserved", queue_timeout=0.01, group="g"))
         list(client.as_completed(jobs))
-    lifetimes = {key: redis.ttl(key) for key in redis.keys("*") if key != b"rq:queues"}
+    lifetimes = {key: redis.ttl(key) for key in redis.keys("*") if key not in (b"rq:queues", b"genq:served")}
     assert all(86_000 < seconds <= 86_401 for seconds in lifetimes.values()), lifetimes
     waiting = client.submit("a", group="g")
     assert redis.ttl(f"rq:job:{waiting.id}") == redis.ttl("genq:group:g") == -1

@@ -136,7 +136,11 @@ def test_a_running_job_that_rq_deletes_is_dropped_and_leaves_nothing(client, fle
     eventually(lambda: not worker.engine.busy)
     eventually(
         lambda: (
-            [key for key in rq["connection"].keys("*") if not re.match(rb"rq:(queues|workers|worker:[^:]*$)", key)]
+            [
+                key
+                for key in rq["connection"].keys("*")
+                if not re.match(rb"genq:served|rq:(queues|workers|worker:[^:]*$)", key)
+            ]
             == []
         )
     )

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from genq.batch.errors import Unusable
 from genq_protocol.limits import MAX_JSON_DEPTH
-from genq_protocol.schema import _check_depth
+from genq_protocol.schema import check_depth
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # Joining files leaves a byte-order mark at the start of a line, and on Windows a Ctrl-Z at the end.
@@ -59,7 +59,7 @@ def _parse(text: str) -> tuple[dict[str, Any], str | None]:
         return {}, "it opens JSON that spans lines. Put each row on one line: jq -c '.[]' does that for an array"
     try:
         fields = json.loads(text)
-        _check_depth(fields, 2 * MAX_JSON_DEPTH)  # Room for the deepest schema, and the row around it.
+        check_depth(fields, 2 * MAX_JSON_DEPTH)  # Room for the deepest schema, and the row around it.
     except json.JSONDecodeError as error:
         return {}, f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     except (ValueError, RecursionError):

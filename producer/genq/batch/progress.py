@@ -9,7 +9,7 @@ from rich import progress
 from rich.console import Console
 
 from genq.batch.ledger import Ledger, Tally
-from genq.cli.terminal import show
+from genq.cli.terminal import note
 
 _LOG_INTERVAL = 30.0
 _ERRORS_SHOWN = 3
@@ -42,22 +42,18 @@ class Progress:
         self._bar.update(self._task, completed=self._answered, errors=self._errors)
         if self._bar.disable and time.monotonic() > self._logged + _LOG_INTERVAL:
             self._logged = time.monotonic()
-            say(f"{self._answered:,} of {self._rows:,} rows, {self._errors:,} with errors.")
+            note(f"{self._answered:,} of {self._rows:,} rows, {self._errors:,} with errors.")
 
     def sum_up(self, ledger: Ledger) -> None:
         rows, answered, errors = ledger.tally()
         for message in ledger.first_errors(_ERRORS_SHOWN):
-            say(message)
+            note(message)
         counts = f"{answered - errors:,} with results, {errors:,} with errors"
         left = f", {rows - answered:,} left for the next run" if answered < rows else ""
         now = f"{answered - self._at_start.answered:,} in {time.monotonic() - self._began:.1f} s"
-        say(f"Of {rows:,} rows, {counts}{left}. This run wrote {now}.")
+        note(f"Of {rows:,} rows, {counts}{left}. This run wrote {now}.")
 
 
 def busy(doing: str) -> AbstractContextManager[object]:
     """A spinner, on a terminal, for a stage that takes seconds in a large batch."""
     return Console(stderr=True, quiet=not sys.stderr.isatty()).status(doing)
-
-
-def say(message: str) -> None:
-    show(f"genq: {message}\n", sys.stderr)

@@ -13,7 +13,8 @@ from genq.batch.rows import Row, key_in
 from genq.batch.sheet import Sheet
 from genq.batch.window import Window
 from genq.openai_api import ApiError
-from genq_protocol import JobConflict, JobFailed, JobNotFound, RedisUnavailable
+from genq.outages import outlast
+from genq_protocol import JobConflict, JobFailed, JobNotFound
 from genq_protocol.errors import RedisRefused
 from genq_protocol.store.bell import Bell
 
@@ -21,7 +22,6 @@ T = TypeVar("T")
 
 _PASSES = 3  # A row whose job vanishes, as when Redis restarts empty, goes round again.
 _SURVEY_INTERVAL = 2.0
-_RETRY_DELAY = 0.25
 _WITHDRAW_PATIENCE = 10.0
 
 
@@ -178,13 +178,5 @@ class Runner:
         self._claim.forget_jobs()
 
     async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Sit out an outage for as long as a reader does. A refusal is no outage."""
-        give_up = time.monotonic() + following.OUTAGE_PATIENCE
-        while True:
-            try:
-                return await call()
-            except RedisUnavailable as error:
-                is_an_outage = self._store.ever_reached and not (self._store.closed or isinstance(error, RedisRefused))
-                if not is_an_outage or self._is_stopping or time.monotonic() > give_up:
-                    raise
-            await asyncio.sleep(_RETRY_DELAY)
+        """A refusal is no outage."""
+        return await outlast(self._store, call, lambda error: self._is_stopping or isinstance(error, RedisRefused))

@@ -15,14 +15,14 @@ from genq.batch.errors import Unusable
 from genq.batch.ledger import Ledger
 from genq.batch.lines import read_lines
 from genq.batch.output import Output
-from genq.batch.progress import Progress, busy, say
+from genq.batch.progress import Progress, busy
 from genq.batch.runner import Runner
 from genq.batch.sheet import Sheet
 from genq.batch.window import JOBS_PER_SLOT, Window
+from genq.cli.engine_options import DEMO_MODEL
+from genq.cli.terminal import note
 from genq_protocol import Priority, RedisUnavailable
 from genq_protocol.store import Endpoint
-
-_DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _check_output(output: Path, source: io.BufferedReader) -> None:
 
 def _default_model(settings: BatchSettings, ledger: Ledger) -> str | None:
     if not settings.endpoint:
-        return settings.model or ledger.commonest_model() or _DEMO_MODEL
+        return settings.model or ledger.commonest_model() or DEMO_MODEL
     if not (settings.model or ledger.commonest_model()) and ledger.tally().rows:
         raise Unusable("No row names a model. Give --model, or set GENQ_MODEL.")
     return settings.model
@@ -91,7 +91,7 @@ def _work(settings: BatchSettings, sheet: Sheet, claim: Claim, progress: Progres
         return
     try:
         if any(sheet.runnable({sheet.model})):
-            say(f"No Redis is configured, so {sheet.model} runs in this process.")
+            note(f"No Redis is configured, so {sheet.model} runs in this process.")
             with _embedded(sheet.model, settings.engine) as client, progress.shown():
                 slots = sum(worker.max_jobs for worker in client.workers())
                 _drive(client, sheet, claim, Window(settings.window or JOBS_PER_SLOT * slots))
@@ -117,5 +117,5 @@ def _drive(client: Client, sheet: Sheet, claim: Claim, window: Window) -> None:
         try:
             backend.loop.run(runner.withdraw())
         except (RedisUnavailable, TimeoutError):
-            say("Redis did not answer, so the batch's jobs are still there. The next run takes them up.")
+            note("Redis did not answer, so the batch's jobs are still there. The next run takes them up.")
         raise

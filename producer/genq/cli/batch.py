@@ -1,21 +1,17 @@
 """`genq batch`."""
 
 import signal
-import sys
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated
 
 import typer
 from pydantic import TypeAdapter
 
+from genq.cli.engine_options import Device, Dtype, KvCacheTokens, MaxContext, MaxJobs, Revision, Threads
+from genq.cli.exits import Exit, Stop
 from genq.cli.options import endpoint_of, setting
-from genq.cli.terminal import show
 from genq_protocol import Priority
 from genq_protocol.schema import Name
-
-
-def _embedded(name: str, description: str, **options: Any) -> Any:
-    return setting(name, description, rich_help_panel="With no Redis", **options)
 
 
 def batch(
@@ -35,13 +31,13 @@ def batch(
     ] = None,
     retry_errors: Annotated[bool, setting("retry_errors", "Run every row that has an error again.")] = False,
     prune: Annotated[bool, setting("prune", "Remove results whose rows have changed or left the input.")] = False,
-    revision: Annotated[str | None, _embedded("revision", "A branch, tag or commit on the hub.")] = None,
-    device: Annotated[str | None, _embedded("device", "cpu, cuda or cuda:N.")] = None,
-    dtype: Annotated[str | None, _embedded("dtype", "float32, bfloat16 or float16.")] = None,
-    threads: Annotated[int | None, _embedded("threads", "CPU threads.", min=1)] = None,
-    max_jobs: Annotated[int | None, _embedded("max_jobs", "Jobs at once.", min=1)] = None,
-    max_context: Annotated[int | None, _embedded("max_context", "Tokens in a prompt and its answer.", min=2)] = None,
-    kv_cache_tokens: Annotated[int | None, _embedded("kv_cache_tokens", "The KV cache's size.", min=1)] = None,
+    revision: Revision = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    threads: Threads = None,
+    max_jobs: MaxJobs = None,
+    max_context: MaxContext = None,
+    kv_cache_tokens: KvCacheTokens = None,
 ) -> None:
     """Run a file of requests, in genq's form or OpenAI's. Run it again to finish what was left."""
     import sqlite3
@@ -72,18 +68,17 @@ def batch(
     try:
         all_well = run_batch(settings)
     except KeyboardInterrupt:
-        _stop("Interrupted. Run the same command to go on.", status=130)
+        raise Stop(Exit.INTERRUPTED, "Interrupted. Run the same command to go on.") from None
     except Unusable as error:
-        _stop(str(error), status=2)
+        raise Stop(Exit.USAGE, str(error)) from None
     except OSError as error:
-        _stop(f"{error.filename or output}: {error.strerror or error}. Put that right, and run it again.", status=1)
+        raise Stop(
+            Exit.FAILED, f"{error.filename or output}: {error.strerror or error}. Put that right, and run it again."
+        ) from None
     except sqlite3.OperationalError as error:
-        _stop(f"Cannot keep a copy of the input in the temporary folder ({error}). TMPDIR chooses another.", status=1)
+        raise Stop(
+            Exit.FAILED, f"Cannot keep a copy of the input in the temporary folder ({error}). TMPDIR chooses another."
+        ) from None
     finally:
         signal.signal(signal.SIGTERM, previous)
     raise typer.Exit(0 if all_well else 1)
-
-
-def _stop(message: str, status: int) -> NoReturn:
-    show(f"genq: {message}\n", sys.stderr)
-    raise typer.Exit(status)

@@ -2,16 +2,14 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from genq import AsyncClient, AsyncJob, JobNotFound, RedisUnavailable, Request, cancelling, inspecting
-from genq.following import OUTAGE_PATIENCE
+from genq.outages import outlast
 
 # Nobody can fetch a result later. This is for a reader that is slow, or is sitting out an outage.
 RESULT_TTL = 300
-_RETRY_DELAY = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -53,17 +51,12 @@ class Jobs:
     async def _keep(self, submit: asyncio.Task[list[AsyncJob]], unwanted: asyncio.Future[list[str]]) -> None:
         # A cancel must not overtake the submit. One that failed may still have queued some of the jobs.
         await asyncio.gather(submit, return_exceptions=True)
-        ids = await unwanted
-        give_up = time.monotonic() + OUTAGE_PATIENCE
-        while ids:
+        if ids := await unwanted:
+            store = self._client.store
             try:
-                await cancelling.cancel(self._client.store, ids, delete=False)
-                return
+                await outlast(store, lambda: cancelling.cancel(store, ids, delete=False))
             except RedisUnavailable as error:
-                if self._client.store.closed or time.monotonic() > give_up:
-                    log.warning("%s could not be cancelled, and may still run. %s", ids[0], error)
-                    return
-            await asyncio.sleep(_RETRY_DELAY)
+                log.warning("%s could not be cancelled, and may still run. %s", ids[0], error)
 
 
 def _group(name: str) -> str:

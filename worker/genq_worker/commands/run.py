@@ -9,14 +9,12 @@ from contextlib import ExitStack, contextmanager
 from genq import Client, Request
 from genq.cli.answers import check_ending, print_result, print_stream
 from genq.cli.asking import attended
+from genq.cli.engine_options import DEMO_MODEL, Device, Dtype, Model, Revision, Speculation, Threads
 from genq.cli.exits import Exit
 from genq.cli.options import AsJson
 from genq.cli.question import Question, takes_question
 from genq.cli.terminal import note
-from genq_worker.commands.options import Device, Dtype, Model, Revision, Speculation, Threads
 from genq_worker.embedded import embedded
-
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @takes_question

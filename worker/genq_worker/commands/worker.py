@@ -5,14 +5,24 @@ import os
 import signal
 from typing import Annotated
 
-import typer
 from pydantic import TypeAdapter
 
+from genq.cli.engine_options import (
+    ChunkSize,
+    Device,
+    Dtype,
+    KvCacheTokens,
+    MaxContext,
+    MaxJobs,
+    Model,
+    Revision,
+    Speculation,
+    Threads,
+)
 from genq.cli.metrics import LOOPBACK, METRICS_PORT, MetricsHost
-from genq.cli.options import RedisUrl, endpoint_of, setting
+from genq.cli.options import RedisUrl, endpoint_of, setting, switch
 from genq_protocol.schema import Name
 from genq_protocol.store import Endpoint, Store
-from genq_worker.commands.options import Device, Dtype, Model, Revision, Threads
 from genq_worker.loading import load_engine
 from genq_worker.logs import make_logger
 from genq_worker.process import serve_and_exit
@@ -28,26 +38,13 @@ def worker(
     device: Device = None,
     dtype: Dtype = None,
     threads: Threads = None,
-    max_jobs: Annotated[
-        int | None, setting("max_jobs", "Jobs at once. Default: 64 on a CPU, 256 on a GPU.", min=1)
-    ] = None,
-    max_context: Annotated[
-        int | None, setting("max_context", "Tokens in a prompt and its answer. Default: the model's.", min=2)
-    ] = None,
-    chunk_size: Annotated[
-        int | None,
-        setting("chunk_size", "Prompt tokens a step. Default: 256 on a CPU, 2048 on a GPU.", min=1),
-    ] = None,
-    kv_cache_tokens: Annotated[
-        int | None, setting("kv_cache_tokens", "The KV cache's size. Default: from free memory.", min=1)
-    ] = None,
-    speculation: Annotated[
-        bool,
-        typer.Option(envvar="GENQ_SPECULATION", help="Guess ahead where a job repeats its text."),
-    ] = True,
+    max_jobs: MaxJobs = None,
+    max_context: MaxContext = None,
+    chunk_size: ChunkSize = None,
+    kv_cache_tokens: KvCacheTokens = None,
+    speculation: Speculation = True,
     affinity: Annotated[
-        bool,
-        typer.Option(envvar="GENQ_AFFINITY", help="Draw each conversation's next turn to the worker with its cache."),
+        bool, switch("affinity", "Draw each conversation's next turn to the worker with its cache.")
     ] = True,
     grace: Annotated[
         float, setting("grace", "Seconds that jobs get to finish after SIGTERM or Ctrl-C.", min=0)
