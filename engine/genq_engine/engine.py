@@ -5,28 +5,25 @@ import uuid
 from collections.abc import Callable
 from typing import Self
 
-import torch
-
-from genq_engine.hardware import choose_device, deep_context, default_threads, size_engine
+from genq_engine.assembly import assemble
+from genq_engine.hardware import Sizes, use_device
 from genq_engine.intake import Intake
 from genq_engine.job import Ending, Job, Progress, Update
-from genq_engine.kernels import choose_kernels
-from genq_engine.models.checkpoint import Checkpoint, load_checkpoint
-from genq_engine.models.decoder import build_decoder
-from genq_engine.models.failures import explained
-from genq_engine.runner import Runner, Turn
-from genq_engine.scheduling.block_pool import BlockPool
+from genq_engine.models.checkpoint import Checkpoint
+from genq_engine.runner import Runner
 from genq_engine.scheduling.scheduler import FOREMOST, Chunk, Room, Scheduler
 from genq_engine.settings import EngineSettings
+from genq_engine.turn import Choice, Turn
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority, Request
 
 
 class Engine:
     """One thread calls `step`. Any thread may call the rest, and none of it waits for the model."""
 
-    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler[Job], runner: Runner, cheap_tokens: int):
-        """A step of fewer than `cheap_tokens` tokens is filled up with drafts."""
-        self._cheap_tokens = cheap_tokens
+    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler[Job], runner: Runner, sizes: Sizes) -> None:
+        self._cheap_tokens = sizes.cheap_tokens  # A step of fewer is filled up with drafts.
+        self._overlaps = sizes.overlaps
+        self._in_flight: Choice | None = None  # The last step's, if it has yet to be recorded.
         self.checkpoint = checkpoint
         self.scheduler = scheduler
         self.runner = runner
@@ -40,36 +37,23 @@ class Engine:
     @classmethod
     def load(cls, settings: EngineSettings) -> Self:
         """Load the model and warm it up. Raises `ModelError` if it is missing or cannot be run correctly."""
-        device = choose_device(settings.device)
-        torch.set_num_threads(settings.threads or default_threads())
-        with explained(settings.model, settings.revision):
-            checkpoint, model = load_checkpoint(settings, device)
-            kernels = choose_kernels(device, model.dtype)
-            weights = model.num_parameters(exclude_embeddings=True)
-            decoder = build_decoder(model, kernels, checkpoint.max_context)
-            if checkpoint.images:
-                checkpoint.images.tower.to(device, kernels.activation_dtype)
-            sizes = size_engine(settings, decoder.layers, kernels, checkpoint.max_context, checkpoint.vocabulary.size)
-            pool = BlockPool(sizes.blocks, kernels.block_size)
-            scheduler = Scheduler[Job](
-                pool, sizes.max_jobs, sizes.chunk_size, sizes.max_scored, deep_context(weights, decoder.layers)
-            )
-            runner = Runner(decoder, kernels, pool.size, checkpoint.vocabulary)
-            return cls(checkpoint, scheduler, runner, sizes.cheap_tokens if settings.speculation else 0)
+        return cls(*assemble(settings))
 
     def step(self) -> None:
+        """With overlap, a step's updates usually come with the next call, which first gives the device its work."""
+        use_device(self.runner.kernels.device)
         with self._lock:
-            chunks = [chunk for chunk in self.scheduler.schedule() if self._only in (None, chunk.job.id)]
-            if not chunks:
-                return
-            work = self.runner.pack(chunks, self._drafts(chunks))
-        logits, turns = self.runner.forward(work), work.turns
+            chunks = [chunk for chunk in self.scheduler.schedule() if self._may_run(chunk.job)]
+            work = self.runner.pack(chunks, self._drafts(chunks), self._in_flight) if chunks else None
+        if not work:
+            self._land()
+            return
+        logits = self.runner.forward(work)
+        self._land()
+        turns = [turn for turn in work.turns if turn.job.running]
         while turns:  # Once, and again for each job whose draft guessed the token that it drew.
-            self.runner.choose(logits, turns)
-            with self._lock:
-                for turn in turns:
-                    self._record(turn)
-                turns = [following for turn in turns if turn.job.running and (following := turn.following())]
+            choice = self.runner.choose(logits, turns)
+            turns = [] if self._leave_in_flight(choice) else self._settle(choice)
 
     @property
     def busy(self) -> bool:
@@ -97,6 +81,8 @@ class Engine:
 
         That can take seconds, while other jobs go on. It gives up early if `abandoned()` becomes true.
         """
+        if self.checkpoint.images:
+            use_device(self.runner.kernels.device)
         return self._intake.prepare(job_id, request, progress or Progress(), abandoned)
 
     def add(self, job: Job) -> None:
@@ -117,8 +103,8 @@ class Engine:
     def cancel(self, job_id: str, reason: FinishReason = "cancelled") -> bool:
         """End a job now, even in the middle of a step. False if it had already ended.
 
-        Its blocks can be freed at once: the running step may still write to them, but they are not cached
-        and nobody is given them before the next step is scheduled.
+        Its blocks can be freed at once: the running step may still write to them, but the device takes steps in
+        order, and nobody is given them before the next step is scheduled.
         """
         with self._lock:
             job = self._jobs.get(job_id)
@@ -135,25 +121,66 @@ class Engine:
         with self._lock:
             return self.scheduler.room(PRIORITIES.index(priority))
 
+    def _may_run(self, job: Job) -> bool:
+        return self._only in (None, job.id) and not job.awaits_last_token
+
     def _drafts(self, chunks: list[Chunk[Job]]) -> dict[Job, list[int]]:
         drafts: dict[Job, list[int]] = {}
         spare = self._cheap_tokens - sum(sum(chunk.lengths) for chunk in chunks)
         decoding = [chunk.job for chunk in chunks if chunk.job.decoding] if spare > 0 else []
+        if self._overlaps and (self._in_flight or not self._worth_drafting(decoding)):
+            return drafts
         for job in decoding:
             draft = job.draft(spare // (len(decoding) - len(drafts)))
             drafts[job] = draft[: self.scheduler.pool.make_room(job.sequence, len(draft), spare_blocks=len(chunks))]
             spare -= len(drafts[job])
         return drafts
 
+    def _worth_drafting(self, jobs: list[Job]) -> bool:
+        """A draft follows a job's last token, so the device must wait for the host. Half of the jobs must gain."""
+        return 0 < len(jobs) < self._cheap_tokens and 2 * sum(bool(job.draft(1)) for job in jobs) >= len(jobs)
+
+    def _leave_in_flight(self, choice: Choice) -> bool:
+        """Let the scheduler go on as if the step had run and drawn its tokens, if nothing more hangs on it."""
+        if not self._overlaps or not all(turn.can_be_assumed for turn in choice.turns):
+            return False
+        with self._lock:
+            if self._worth_drafting([turn.job for turn in choice.drawing]):
+                return False
+            for turn in choice.turns:
+                if turn.job.running:
+                    self.scheduler.mark_written(turn.chunk)
+                    turn.is_written = True
+                    if turn.draws:
+                        turn.job.await_token()
+        self._in_flight = choice
+        return True
+
+    def _land(self) -> None:
+        """It comes before the next draws are set up, so every sampler and grammar sees a job's whole text."""
+        if self._in_flight:
+            self._settle(self._in_flight)
+            self._in_flight = None
+
+    def _settle(self, choice: Choice) -> list[Turn]:
+        """Wait for the tokens and record them. Returns the turns that drafts have earned."""
+        self.runner.collect(choice)
+        with self._lock:
+            for turn in choice.turns:
+                self._record(turn)
+            return [following for turn in choice.turns if turn.job.running and (following := turn.following())]
+
     def _record(self, turn: Turn) -> None:
         job, update = turn.job, Update(turn.job.id)
-        if not job.running:  # Cancelled while the model ran.
+        if self._jobs.get(job.id) is not job:  # Cancelled while the model ran.
             return
+        job.stop_awaiting()
         if turn.met_nan:
             self._isolate_or_fail(job)
             return
-        self.scheduler.mark_written(turn.chunk)
-        job.note_prefill(update, turn.prompt_logprobs)
+        if not turn.is_written:
+            self.scheduler.mark_written(turn.chunk)
+        job.note_prefill(update, turn.computed, turn.prompt_logprobs)
         ending: Ending | None = turn.failure
         if turn.drawn:
             ending = job.note_draw(update, turn.drawn, turn.logprob)

@@ -60,10 +60,15 @@ class Job(Schedulable):
     unsent_logprobs: list[Logprob]  # The prompt's first entry, which needs no step, until there is an update.
     prefilled: int = 0  # The furthest it has been: preemption does not set it back.
     isolated: bool = False  # It met a NaN, and is being recomputed apart from the prefix cache.
+    awaits_token: bool = False  # Its sequences end in a stand-in for a token that the device is still drawing.
 
     @property
     def completion_tokens(self) -> int:
-        return len(self.sequence.token_ids) - self.prompt_tokens
+        return len(self.sequence.token_ids) - self.prompt_tokens - self.awaits_token
+
+    @property
+    def awaits_last_token(self) -> bool:
+        return self.awaits_token and self.completion_tokens + 1 == self.max_tokens
 
     @property
     def usage(self) -> Usage:
@@ -84,9 +89,20 @@ class Job(Schedulable):
             return []
         return self.drafter.propose(self.sequence.token_ids, most)
 
-    def note_prefill(self, update: Update, logprobs: list[Logprob]) -> None:
-        if self.prefilled < self.sequence.computed <= self.prompt_tokens:
-            update.prefilled = self.prefilled = self.sequence.computed
+    def await_token(self) -> None:
+        self.awaits_token = True
+        for sequence in self.sequences:
+            sequence.token_ids.append(0)
+
+    def stop_awaiting(self) -> None:
+        if self.awaits_token:
+            for sequence in self.sequences:
+                sequence.token_ids.pop()
+            self.awaits_token = False
+
+    def note_prefill(self, update: Update, computed: int, logprobs: list[Logprob]) -> None:
+        if self.prefilled < computed <= self.prompt_tokens:
+            update.prefilled = self.prefilled = computed
             update.prompt_logprobs, self.unsent_logprobs = self.unsent_logprobs + logprobs, []
             self.sequence.unscored = self.sequence.unscored[len(logprobs) :]
 

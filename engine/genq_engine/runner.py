@@ -1,7 +1,6 @@
 """Takes a step's chunks through the model and the sampler."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from genq_engine.job import Job
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import Batch, Span
+from genq_engine.kernels.transfer import Download, upload_indices
 from genq_engine.models.decoder import Decoder
 from genq_engine.sampling.chain import Row
 from genq_engine.sampling.knobs import Knobs
@@ -18,54 +18,13 @@ from genq_engine.sampling.scoring import Scorer
 from genq_engine.scheduling.scheduler import Chunk
 from genq_engine.scheduling.sequence import Sequence
 from genq_engine.text.vocabulary import Vocabulary
-from genq_protocol import JobFailed, Logprob
-
-
-@dataclass(slots=True)
-class Turn:
-    """One job's part in a step: which rows of the logits are its own, and what came of them."""
-
-    chunk: Chunk[Job]
-    first_row: int
-    scored_ids: list[int]  # The prompt tokens that its first rows predict.
-    draft: list[int]  # Guesses at its next tokens. Each has a row, after the one that predicts it.
-    followed: int = 0  # How many of them have been drawn.
-    drawn: Drawn | None = None
-    logprob: Logprob | None = None
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
-    failure: JobFailed | None = None
-    met_nan: bool = False
-
-    @property
-    def job(self) -> Job:
-        return self.chunk.job
-
-    @property
-    def draws(self) -> bool:
-        return self.chunk.samples and self.job.max_tokens > 0
-
-    @property
-    def row(self) -> int:
-        """The row that predicts its next token. Under guidance, the negative prompt's follows."""
-        return self.first_row + len(self.scored_ids) + self.followed
-
-    def following(self) -> "Turn | None":
-        """Once its token is recorded: the turn for the next, if that was guessed and so has logits already."""
-        if self.drawn and self.draft[self.followed : self.followed + 1] == [self.drawn.token_id]:
-            return Turn(self.chunk, self.first_row, [], self.draft, self.followed + 1)
-        if self.draft:
-            self.job.drafter.learn(len(self.draft), self.followed)
-        return None
-
-
-class Work(NamedTuple):
-    """The batch is a copy, so jobs may be cancelled and their blocks freed while it runs."""
-
-    batch: Batch
-    turns: list[Turn]
+from genq_engine.turn import Choice, Turn, Work
+from genq_protocol import JobFailed
 
 
 class Runner:
+    """With the usual settings, only `collect` waits for the device."""
+
     def __init__(self, decoder: Decoder, kernels: Kernels, blocks: int, vocabulary: Vocabulary) -> None:
         self.decoder = decoder
         self.kernels = kernels
@@ -77,49 +36,64 @@ class Runner:
         self._threads = torch.get_num_threads()
         self._warm_up()
 
-    def pack(self, chunks: list[Chunk[Job]], drafts: dict[Job, list[int]]) -> Work:
+    def pack(self, chunks: list[Chunk[Job]], drafts: dict[Job, list[int]], in_flight: Choice | None = None) -> Work:
         spans, turns, rows = [], [], 0
         for chunk in chunks:
-            draft = drafts.get(chunk.job, [])
-            turns.append(turn := Turn(chunk, rows, chunk.job.sequence.scored_by(chunk.lengths[0]), draft))
+            draft, own, new = drafts.get(chunk.job, []), chunk.job.sequence, chunk.lengths[0]
+            turns.append(turn := Turn(chunk, own.computed + new, rows, own.scored_by(new), draft))
             scored = len(turn.scored_ids)
             for sequence, length in zip(chunk.job.sequences, chunk.lengths, strict=True):
                 if length:
                     spans.append(_span(chunk.job, sequence, length, scored + chunk.samples, draft))
                 rows, scored = rows + scored + chunk.samples + len(draft), 0
-        return Work(Batch.pack(spans, self.kernels.block_size, self.kernels.device), turns)
-
-    @torch.inference_mode()
-    def choose(self, logits: Tensor, turns: list[Turn]) -> None:
-        """Fills in the turns."""
-        for turn in turns:
-            if turn.scored_ids:
-                self._score_prompt(turn, logits[turn.first_row : turn.row])
-        if rows := _ask_chains([turn for turn in turns if turn.draws]):
-            self._sample(logits, *map(list, zip(*rows, strict=True)))
+        batch = Batch.pack(spans, self.kernels.block_size, self.kernels.device)
+        if in_flight:
+            _fill_in_awaited(batch, chunks, in_flight)
+        return Work(batch, turns)
 
     @torch.inference_mode()
     def forward(self, work: Work) -> Tensor:
         self.kernels.use_threads(self._threads)
         return self._forward(work.batch)[:, : self._vocab_size]
 
+    @torch.inference_mode()
+    def choose(self, logits: Tensor, turns: list[Turn]) -> Choice:
+        for turn in turns:
+            if turn.scored_ids:
+                self._score_prompt(turn, logits[turn.first_row : turn.row])
+        asked = _ask_chains([turn for turn in turns if turn.draws])
+        if not asked:
+            return Choice(turns, [], None, Download([]))
+        drawing = [turn for turn, _ in asked]
+        tables = self._draw(logits, drawing, [row for _, row in asked])
+        return Choice(turns, drawing, tables[0], Download(tables))
+
+    def collect(self, choice: Choice) -> None:
+        """Fills in the turns."""
+        if not choice.drawing:
+            return
+        drawn, *scores = choice.download.wait()
+        for turn, row in zip(choice.drawing, drawn, strict=True):
+            turn.drawn = Drawn.read(row)
+            turn.met_nan |= turn.drawn.token_id == NO_TOKEN
+        for table in scores:
+            for turn, row in zip(filter(_wants_logprobs, choice.drawing), table, strict=True):
+                turn.logprob = self._scorer.entry(row, turn.job.sampling.logprobs or 0)
+                turn.met_nan |= turn.logprob is None
+
     def _score_prompt(self, turn: Turn, logits: Tensor) -> None:
         entries = self._scorer.score(logits, turn.scored_ids, [turn.job.sampling.prompt_logprobs or 0] * len(logits))
         turn.prompt_logprobs = [entry for entry in entries if entry]
         turn.met_nan = len(turn.prompt_logprobs) < len(entries)
 
-    def _sample(self, logits: Tensor, turns: list[Turn], rows: list[Row]) -> None:
-        scored = [turn for turn in turns if turn.job.sampling.logprobs is not None]
-        raw = logits[[turn.row for turn in scored]] if scored else logits  # A copy: the sampler overwrites.
-        for turn, drawn in zip(turns, self._sampler.sample(_guided(logits, turns), rows), strict=True):
-            turn.drawn = drawn
-            turn.met_nan |= drawn.token_id == NO_TOKEN
-        if scored:
-            token_ids = [turn.drawn.token_id for turn in scored if turn.drawn]
-            entries = self._scorer.score(raw, token_ids, [turn.job.sampling.logprobs or 0 for turn in scored])
-            for turn, entry in zip(scored, entries, strict=True):
-                turn.logprob = entry
-                turn.met_nan |= entry is None
+    def _draw(self, logits: Tensor, turns: list[Turn], rows: list[Row]) -> list[Tensor]:
+        scored = [index for index, turn in enumerate(turns) if _wants_logprobs(turn)]
+        if not scored:
+            return [self._sampler.draw(_guided(logits, turns), rows)]
+        raw = _rows(logits, [turns[index].row for index in scored])  # A copy: the sampler overwrites.
+        drawn = self._sampler.draw(_guided(logits, turns), rows)
+        most = max(turn.job.sampling.logprobs or 0 for turn in turns)
+        return [drawn, self._scorer.measure(raw, _rows(drawn, scored)[:, 0].long(), most)]
 
     @torch.inference_mode()
     def _warm_up(self) -> None:
@@ -148,10 +122,30 @@ def _ask_chains(turns: list[Turn]) -> list[tuple[Turn, Row]]:
     return rows
 
 
+def _fill_in_awaited(batch: Batch, chunks: list[Chunk[Job]], in_flight: Choice) -> None:
+    """Copy the tokens that the last step is drawing over their stand-ins, without their leaving the device."""
+    row_of = {turn.job: row for row, turn in enumerate(in_flight.drawing)}
+    spans = [(chunk, length) for chunk in chunks for length in chunk.lengths]
+    ends = zip(spans, accumulate(length for _, length in spans), strict=True)
+    moves = [(end - 1, row_of[chunk.job]) for (chunk, _), end in ends if chunk.samples and chunk.job.awaits_token]
+    if moves and in_flight.drawn is not None:
+        places, rows = upload_indices(moves, batch.token_ids.device).unbind(1)
+        batch.token_ids[places] = in_flight.drawn[rows, 0].long()
+
+
+def _wants_logprobs(turn: Turn) -> bool:
+    return turn.job.sampling.logprobs is not None
+
+
+def _rows(table: Tensor, rows: list[int]) -> Tensor:
+    return table[upload_indices(rows, table.device)]
+
+
 def _guided(logits: Tensor, turns: list[Turn]) -> Tensor:
     """One row for each turn, steered away from its negative prompt if it has one."""
-    own = logits if len(turns) == len(logits) else logits[[turn.row for turn in turns]]
+    own = logits if len(turns) == len(logits) else _rows(logits, [turn.row for turn in turns])
     if guided := [index for index, turn in enumerate(turns) if len(turn.job.sequences) > 1]:
-        own, negative = own.float(), logits[[turns[index].row + 1 for index in guided]].float()
-        own[guided] = guide(own[guided], negative, [turns[index].job.sampling.guidance_scale or 0 for index in guided])
+        own, negative = own.float(), _rows(logits, [turns[index].row + 1 for index in guided]).float()
+        places = upload_indices(guided, own.device)
+        own[places] = guide(own[places], negative, [turns[index].job.sampling.guidance_scale or 0 for index in guided])
     return own

@@ -20,3 +20,5 @@ class EngineSettings(Input):
     chunk_size: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
     speculation: bool = True
+    cuda_graphs: bool = True
+    overlap: bool | None = None

@@ -17,9 +17,8 @@ PATIENCE = 60  # For things that must happen. Nothing waits this long unless the
 
 def load(model, **settings):
     """Speculation is off unless asked for, so that a step is a token."""
-    return Engine.load(
-        EngineSettings(model=model, **{"dtype": "float32", "kv_cache_tokens": 4096, "speculation": False} | settings)
-    )
+    usual = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 4096, "speculation": False}
+    return Engine.load(EngineSettings(model=model, **usual | settings))
 
 
 def random_ids(length, seed=0, below=256):

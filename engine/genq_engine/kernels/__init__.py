@@ -1,5 +1,7 @@
 """The arithmetic of a step. `Kernels` is both the interface and the plain torch version of it."""
 
+import warnings
+
 import torch
 
 from genq_engine.kernels.reference import Kernels
@@ -12,4 +14,11 @@ def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         from genq_engine.kernels.cpu import CpuKernels  # numba is slow to import, and only CPUs need it.
 
         return CpuKernels(dtype)
+    if device.type == "cuda":
+        if torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 0):
+            from genq_engine.kernels.cuda import CudaKernels
+            from genq_engine.kernels.cuda.card import Card
+
+            return CudaKernels(device, dtype, Card.of(device))
+        warnings.warn("The fast kernels need an NVIDIA card from Ampere on. This one runs slow ones.", stacklevel=1)
     return Kernels(device, dtype)

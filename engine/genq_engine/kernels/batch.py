@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from genq_engine.kernels.transfer import upload, upload_together
+
 
 class AttentionLayer(NamedTuple):
     heads: int
@@ -37,6 +39,11 @@ class Summary(NamedTuple):
     mass: Tensor  # The sum of exp(gap).
     weighted_gaps: Tensor  # The sum of exp(gap) * gap.
     deviation: Tensor  # The population's standard deviation.
+
+
+class StepLimits(NamedTuple):
+    context: int
+    replayed_tokens: int  # The largest step that is worth a graph. With 0, none is.
 
 
 class Embedded(NamedTuple):
@@ -87,9 +94,9 @@ class Batch(NamedTuple):
         token_spans = np.repeat(np.arange(len(spans)), np.diff(starts))
         slots = tables[token_spans, columns] * block_size + offsets
         fields = (token_ids, positions, slots, token_spans, starts, tables, logit_rows)
-        indices = [torch.from_numpy(np.asarray(field, dtype=np.int64)).to(device) for field in fields]
-        joined = [torch.cat(parts).to(device) for parts in zip(*embedded, strict=True)]
-        return cls._make([*indices, Embedded(*joined) if joined else None])
+        indices = upload_together([np.asarray(field, dtype=np.int64) for field in fields], device)
+        joined = [torch.cat(parts) for parts in zip(*embedded, strict=True)]
+        return cls._make([*indices, Embedded(upload(joined[0], device), joined[1].to(device)) if joined else None])
 
     def embed(self, token_embeddings: Tensor) -> Tensor:
         """Overwrite the rows that have embeddings of their own."""

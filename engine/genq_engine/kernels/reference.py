@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm, Summary
+from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm, StepLimits, Summary
 
 Linear = Callable[[Tensor], Tensor]
 Forward = Callable[[Batch], Tensor]
@@ -22,6 +22,7 @@ class Kernels:
 
     block_size = 16
     logits_at_once = 2**25  # For work that makes copies of whole rows.
+    finds_nucleus_unranked = False  # Whether `keep_nucleus` is quicker than ranking ever more tokens.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -37,6 +38,9 @@ class Kernels:
         """Uninitialised: no kernel may let an unwritten slot reach its result."""
         shape = (blocks * self.block_size, layer.kv_heads, layer.head_dim)
         return LayerCache(*torch.empty((2, *shape), dtype=self.dtype, device=self.device))
+
+    def prepare(self, layers: list[AttentionLayer], limits: StepLimits) -> None:
+        """Called once, before `bind`. Raises `ModelError` if these kernels cannot be trusted with the layers."""
 
     def bind(self, decoder: Model, caches: list[LayerCache]) -> Forward:
         """The function that runs a step, which may replay a recording. Its logits last until it is called again."""
@@ -106,6 +110,13 @@ class Kernels:
         """Set float32 logits to -inf in place. `allowed` has a line of bytes for each of `rows`, low bit first."""
         bits = allowed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
         logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+    def keep_nucleus(self, logits: Tensor, top_p: Tensor) -> None:
+        """Set float32 logits to -inf in place, but for the fewest best that hold [rows, 1] `top_p` of the mass."""
+        ranked, ids = self.top_k(logits, logits.shape[1])
+        mass = (ranked - ranked[:, :1]).exp_().cumsum_(dim=1)
+        removed = functional.pad(mass[:, :-1] >= top_p * mass[:, -1:], (1, 0)) & (top_p < 1)
+        logits.masked_fill_(removed.scatter(1, ids, removed), -torch.inf)
 
     def summarise(self, logits: Tensor) -> Summary:
         best, live = logits.amax(dim=1, keepdim=True).float(), logits > -torch.inf

@@ -11,6 +11,7 @@ from transformers.utils.hub import cached_file
 
 from genq_engine.chat.formats import ReplyFormat, find_format
 from genq_engine.chat.template import ChatTemplate
+from genq_engine.hardware import check_weights_fit
 from genq_engine.models import guards
 from genq_engine.models.general import ATTENTION_NAME
 from genq_engine.sampling.defaults import model_defaults
@@ -66,6 +67,7 @@ def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Che
     )
     model, report = loaded
     guards.check_weights(model, report)
+    check_weights_fit(model, device)
     fingerprint = _fingerprint(config_file, tokenizer, model)
     tower = vision_family(model, tokenizer, settings.model, source) if vision_family else None
     model = tower.language_model if tower else model
@@ -90,6 +92,7 @@ def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Che
         revision=revision,
         fingerprint=fingerprint,
     )
+    # The weights are still only mapped from their files, so each goes from there to the device.
     return checkpoint, model.requires_grad_(False).to(device)
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from genq_engine.kernels.transfer import upload
+
 LARGEST = 3.4e38  # A live logit saturates here, so that it never turns into a removed or a broken one.
 
 
@@ -35,8 +37,8 @@ def apply_edits(logits: Tensor, by_row: Mapping[int, Edit]) -> None:
     places = np.stack([np.repeat(list(by_row), counts), np.concatenate([edit.token_ids for edit in edits])])
     repeats = np.repeat([min(max(edit.repeat, 1 / LARGEST), LARGEST) for edit in edits], counts)
     amounts = np.concatenate([edit.amounts for edit in edits]).clip(-LARGEST, LARGEST)
-    rows, token_ids = torch.from_numpy(places).to(logits.device)
-    repeat, amount = torch.from_numpy(np.stack([repeats, amounts], dtype=np.float32)).to(logits.device)
+    rows, token_ids = upload(places, logits.device)
+    repeat, amount = upload(np.stack([repeats, amounts], dtype=np.float32), logits.device)
     before = logits[rows, token_ids]
     logits[rows, token_ids] = saturated(torch.where(before > 0, before / repeat, before * repeat) - amount, before)
 

@@ -4,9 +4,11 @@ import math
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from genq_engine.kernels.transfer import upload
 from genq_protocol import Sampling
 
 # Outside this range float32 would divide by zero or by infinity. Below it the draw is greedy in any case.
@@ -77,4 +79,4 @@ class Columns:
 
     @cached_property
     def _table(self) -> Tensor:
-        return torch.tensor(self.rows, dtype=torch.float32, device=self._device)
+        return upload(np.array(self.rows, dtype=np.float32), self._device)

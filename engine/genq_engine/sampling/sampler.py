@@ -11,6 +11,7 @@ from torch import Tensor
 
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import Summary
+from genq_engine.kernels.transfer import upload, upload_indices
 from genq_engine.sampling import filters, mirostat
 from genq_engine.sampling.chain import Row
 from genq_engine.sampling.edits import LARGEST, apply_edits
@@ -26,6 +27,11 @@ _WIDENING = 8
 class Drawn(NamedTuple):
     token_id: int
     probability: float  # Among the tokens that the chain left.
+
+    @classmethod
+    def read(cls, row: list[float]) -> "Drawn":
+        """From a row of `Sampler.draw`."""
+        return cls(NO_TOKEN if math.isnan(row[1]) else int(row[0]), row[1])
 
 
 class Candidates(NamedTuple):
@@ -46,10 +52,11 @@ class _Route(NamedTuple):
     costly_stages: tuple[bool, ...] = ()
 
     @classmethod
-    def of(cls, row: Knobs) -> "_Route":
+    def of(cls, row: Knobs, finds_nucleus_unranked: bool) -> "_Route":
         if 0 < row.top_k <= _SHORTLIST:
             return cls(_SHORTLIST, True)
-        needs_order = row.typical_p < 1 or row.top_p < 1 or (row.min_p and row.min_keep > 1) or row.mirostat == 1
+        ranks_nucleus = row.top_p < 1 and (row.min_keep > 1 or not finds_nucleus_unranked)
+        needs_order = row.typical_p < 1 or ranks_nucleus or (row.min_p and row.min_keep > 1) or row.mirostat == 1
         ranked = 1 << (row.top_k - 1).bit_length() if row.top_k else _SHORTLIST if needs_order else 0
         stages = row.typical_p < 1, row.min_p > 0, row.xtc_threshold <= 1, row.dynatemp_range > 0, row.temperature != 1
         return cls(ranked, row.top_k > 0, row.mirostat, (*stages, row.min_keep > 1))
@@ -57,7 +64,7 @@ class _Route(NamedTuple):
 
 def guide(logits: Tensor, negative: Tensor, scales: list[float]) -> Tensor:
     """Overwrites `logits`."""
-    scale = torch.tensor([within_float32(scale) for scale in scales], device=logits.device)[:, None]
+    scale = upload(np.array([within_float32(scale) for scale in scales], dtype=np.float32), logits.device)[:, None]
     return logits.sub_(negative).mul_(scale).add_(negative).nan_to_num_(REMOVED, LARGEST, REMOVED)
 
 
@@ -67,12 +74,16 @@ class Sampler:
 
     def sample(self, logits: Tensor, rows: list[Row]) -> list[Drawn]:
         """`logits` may be overwritten."""
+        return [Drawn.read(row) for row in self.draw(logits, rows).tolist()]
+
+    def draw(self, logits: Tensor, rows: list[Row]) -> Tensor:
+        """`sample`, left on the device as [rows, 2]. Even a row with a NaN gets an id within the vocabulary."""
         drawn = torch.empty(len(rows), 2, device=logits.device)  # Float32 holds any token's id exactly.
         for left in self.run_chain(logits, rows):
             places, probabilities = self._kernels.draw(left.logits, left.knobs["draw"])
             token_ids = places if left.token_ids is None else left.token_ids.gather(1, places)
-            drawn[_index(left.rows)] = torch.cat([token_ids, probabilities], dim=1)
-        return [Drawn(NO_TOKEN if math.isnan(p) else int(token_id), p) for token_id, p in drawn.tolist()]
+            drawn[self._index(left.rows)] = torch.cat([token_ids, probabilities], dim=1)
+        return drawn
 
     def run_chain(self, logits: Tensor, rows: list[Row]) -> Iterator[Candidates]:
         """Every stage before the draw. A row that is yielded twice is right the second time."""
@@ -84,7 +95,7 @@ class Sampler:
             self._cut_at_sigma(logits, rows)
         routes: dict[_Route, list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
-            routes[_Route.of(row.knobs)].append(index)
+            routes[_Route.of(row.knobs, self._kernels.finds_nucleus_unranked)].append(index)
         for route, members in routes.items():
             if route == _Route(_SHORTLIST, True) and 2 * len(members) > len(rows):
                 yield self._filter_most_rows(logits, rows, members)
@@ -93,20 +104,21 @@ class Sampler:
 
     def _restrict(self, logits: Tensor, allowed: dict[int, np.ndarray]) -> None:
         if allowed:
-            bits = torch.from_numpy(np.stack(list(allowed.values()))).to(logits.device)
-            self._kernels.remove_disallowed(logits, torch.tensor(list(allowed), device=logits.device), bits)
+            bits = upload(np.stack(list(allowed.values())), logits.device)
+            self._kernels.remove_disallowed(logits, upload_indices(list(allowed), logits.device), bits)
 
     def _cut_at_sigma(self, logits: Tensor, rows: list[Row]) -> None:
         for members, knobs in self._slabs(logits, rows, [n for n, row in enumerate(rows) if row.knobs.top_n_sigma]):
-            chosen = logits[_index(members)]
+            chosen = logits[index := self._index(members)]
             filters.top_n_sigma(chosen, knobs, self._kernels.summarise(chosen))
-            logits[_index(members)] = chosen
+            logits[index] = chosen
 
     def _filter_most_rows(self, logits: Tensor, rows: list[Row], members: list[int]) -> Candidates:
         """The usual case. Ranking a few tokens of every row is quicker than copying out the rows that are wanted."""
         knobs = Columns([rows[index].knobs for index in members], logits.device)
         kept, token_ids = self._kernels.top_k(logits, max(row.top_k for row in knobs.rows))
-        kept, token_ids = kept[_index(members)], token_ids[_index(members)]
+        index = self._index(members)
+        kept, token_ids = kept[index], token_ids[index]
         self._run_filters(kept, knobs, None)
         return Candidates(members, knobs, kept, token_ids)
 
@@ -119,18 +131,19 @@ class Sampler:
             unsettled: list[int] = []
             may_widen = 0 < width < vocab_size and not route.has_top_k
             for slab, knobs in self._slabs(logits, rows, members):
-                own = logits[_index(slab)]
+                own = logits[self._index(slab)]
                 kept, token_ids = self._kernels.top_k(own, min(width, vocab_size)) if width else (own.float(), None)
                 if route.mirostat:
                     settled = self._run_mirostat(kept, knobs, route.mirostat, vocab_size)
                 else:
-                    settled = self._run_filters(kept, knobs, self._kernels.summarise(own) if may_widen else None)
+                    whole = self._kernels.summarise(own) if may_widen else None
+                    settled = self._run_filters(kept, knobs, whole, is_ranked=width > 0)
                 yield Candidates(slab, knobs, kept, token_ids)
                 if may_widen:
                     unsettled += (row for row, is_settled in zip(slab, settled.tolist(), strict=True) if not is_settled)
             members, width = unsettled, width * _WIDENING
 
-    def _run_filters(self, logits: Tensor, knobs: Columns, whole: Summary | None) -> Tensor:
+    def _run_filters(self, logits: Tensor, knobs: Columns, whole: Summary | None, is_ranked: bool = True) -> Tensor:
         """The stages from top-k on. Returns the rows that are known to have lost every unranked token."""
         settled = None
         if any(0 < row.top_k < logits.shape[1] for row in knobs.rows):
@@ -138,7 +151,10 @@ class Sampler:
         if knobs.use("typical_p"):
             settled, whole = filters.typical(logits, knobs, whole, self._kernels), None
         if knobs.use("top_p"):
-            filters.top_p(logits, knobs, whole)
+            if is_ranked:
+                filters.top_p(logits, knobs, whole)
+            else:
+                self._kernels.keep_nucleus(logits, knobs["top_p"])
         if knobs.use("min_p"):
             filters.min_p(logits, knobs)
         if settled is None:  # A cut in rank order that takes the last ranked token takes all the rest.
@@ -162,7 +178,8 @@ class Sampler:
             slab = members[first : first + at_once]
             yield slab, Columns([rows[index].knobs for index in slab], logits.device)
 
-
-def _index(rising: list[int]) -> slice | list[int]:
-    """A slice gives a view, where a list would copy."""
-    return slice(rising[0], rising[-1] + 1) if rising[-1] - rising[0] + 1 == len(rising) else rising
+    def _index(self, rising: list[int]) -> slice | Tensor:
+        """A slice gives a view, where indices would copy."""
+        if rising[-1] - rising[0] + 1 == len(rising):
+            return slice(rising[0], rising[-1] + 1)
+        return upload_indices(rising, self._kernels.device)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from genq_engine.kernels import Kernels
+from genq_engine.kernels.transfer import upload_indices
 from genq_engine.sampling.edits import LARGEST
 from genq_engine.text.vocabulary import Vocabulary
 from genq_protocol.events import Logprob, TopLogprob
@@ -19,13 +20,18 @@ class Scorer:
 
     def score(self, logits: Tensor, token_ids: Sequence[int], top_counts: Sequence[int]) -> list[Logprob | None]:
         """Each row's entry for its token, or None if the row held a NaN."""
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
-        _, top_ids = self._kernels.top_k(logits, min(max(1, *top_counts), logits.shape[1]))
-        ids = torch.cat([torch.tensor(token_ids, device=logits.device)[:, None].clamp_(min=0), top_ids], dim=1)
-        values = logprobs.gather(1, ids).clamp_(min=-LARGEST)  # JSON has no infinity.
-        return list(map(self._entry, ids.tolist(), values.tolist(), top_counts))
+        table = self.measure(logits, upload_indices(token_ids, logits.device), max(top_counts))
+        return list(map(self.entry, table.tolist(), top_counts))
 
-    def _entry(self, ids: list[int], values: list[float], top_count: int) -> Logprob | None:
+    def measure(self, logits: Tensor, token_ids: Tensor, top_count: int) -> Tensor:
+        """The part of `score` that is done on the device. A row holds ids, its own first, and then their values."""
+        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+        _, top_ids = self._kernels.top_k(logits, min(max(1, top_count), logits.shape[1]))
+        ids = torch.cat([token_ids[:, None], top_ids], dim=1)
+        return torch.cat([ids.float(), logprobs.gather(1, ids).clamp_(min=-LARGEST)], dim=1)  # JSON has no infinity.
+
+    def entry(self, row: list[float], top_count: int) -> Logprob | None:
+        ids, values = list(map(int, row[: len(row) // 2])), row[len(row) // 2 :]
         if any(map(math.isnan, values)):
             return None
         rivals = zip(ids[1 : top_count + 1], values[1:], strict=False)

@@ -1,0 +1,47 @@
+"""Loads a model, and builds an engine's parts to suit it and the machine."""
+
+import torch
+
+from genq_engine.hardware import (
+    Sizes,
+    choose_device,
+    count_blocks,
+    deep_context,
+    default_threads,
+    size_steps,
+    use_device,
+)
+from genq_engine.job import Job
+from genq_engine.kernels import choose_kernels
+from genq_engine.kernels.batch import StepLimits
+from genq_engine.models.checkpoint import Checkpoint, load_checkpoint
+from genq_engine.models.decoder import build_decoder
+from genq_engine.models.failures import explained
+from genq_engine.profiling import working_memory
+from genq_engine.runner import Runner
+from genq_engine.scheduling.block_pool import BlockPool
+from genq_engine.scheduling.scheduler import Scheduler
+from genq_engine.settings import EngineSettings
+
+
+def assemble(settings: EngineSettings) -> tuple[Checkpoint, Scheduler[Job], Runner, Sizes]:
+    device = choose_device(settings.device)
+    use_device(device)
+    torch.set_num_threads(settings.threads or default_threads())
+    with explained(settings.model, settings.revision):
+        checkpoint, model = load_checkpoint(settings, device)
+        kernels = choose_kernels(device, model.dtype)
+        weights = model.num_parameters(exclude_embeddings=True)
+        decoder = build_decoder(model, kernels, checkpoint.max_context)
+        if checkpoint.images:
+            checkpoint.images.tower.to(device, kernels.activation_dtype)
+        sizes = size_steps(settings, device, checkpoint.vocabulary.size)
+        kernels.prepare(decoder.layers, StepLimits(checkpoint.max_context, sizes.replayed_tokens))
+        for_steps = working_memory(decoder, kernels, checkpoint, sizes)
+        blocks = count_blocks(settings, decoder.layers, kernels, checkpoint.max_context, for_steps)
+        pool = BlockPool(blocks, kernels.block_size)
+        scheduler = Scheduler[Job](
+            pool, sizes.max_jobs, sizes.chunk_size, sizes.max_scored, deep_context(weights, decoder.layers)
+        )
+        runner = Runner(decoder, kernels, pool.size, checkpoint.vocabulary)
+        return checkpoint, scheduler, runner, sizes
