@@ -99,7 +99,7 @@ def script(engine, output):
         logits = torch.zeros(len(work.batch.logit_rows), engine.checkpoint.vocabulary.size)
         for turn in work.turns:
             for ahead in range(turn.draws + len(turn.draft)):
-                at = turn.job.completion_tokens + ahead
+                at = turn.job.completion_tokens + turn.job.awaits_token + ahead
                 logits[turn.row + ahead, token_ids[at] if at < len(token_ids) else tokenizer.eos_token_id] = 1000
         return logits
 

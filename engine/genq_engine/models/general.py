@@ -55,6 +55,7 @@ class GeneralDecoder:
         self.layers = layers
         self._model = model
         self._kernels = kernels
+        model.config.pad_token_id = None  # Or GPT-2 looks for it in every input, which no CUDA graph can do.
         _use_kernel_linears(model, kernels)
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:

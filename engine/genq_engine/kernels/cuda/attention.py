@@ -5,6 +5,8 @@ tiles serve decoding and drafts, and wide ones serve prompts. In a small batch, 
 context between them, and a second kernel merges what they found. Grids follow from shapes alone, as a graph needs.
 """
 
+# mypy: disable-error-code="import-untyped, untyped-decorator"
+
 import math
 from typing import NamedTuple
 
@@ -16,7 +18,7 @@ from torch import Tensor
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache
 from genq_engine.kernels.cuda.card import Card
 
-_FEW_PROMPT_TOKENS = 128
+_FEW_EXTRA_TOKENS = 128  # Beyond one for each span: all of a step's drafts, or a short prompt.
 _MOST_SPLITS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 4  # Splitting aims at so many.
 _SMALLEST_DOT = 16
@@ -34,7 +36,7 @@ class Tile(NamedTuple):
 
 def is_narrow(batch: Batch) -> bool:
     """Whether narrow tiles serve all of it. They read a span's context once for every few tokens."""
-    return len(batch.token_ids) - len(batch.logit_rows) <= _FEW_PROMPT_TOKENS
+    return len(batch.token_ids) - len(batch.block_tables) <= _FEW_EXTRA_TOKENS
 
 
 def choose_tile(rows: int, layer: AttentionLayer, dtype: torch.dtype, card: Card) -> Tile:
@@ -43,9 +45,9 @@ def choose_tile(rows: int, layer: AttentionLayer, dtype: torch.dtype, card: Card
     if dtype == torch.float32 or row_bytes > 256:
         rows = min(rows, 32 if dtype == torch.float32 else 64)
     rows, keys, stages = max(rows, _padded(layer.heads // layer.kv_heads)), 64 if row_bytes <= 256 else 32, 3
-    if (rows + 2 * stages * keys) * row_bytes > 0.8 * card.shared_memory:
+    if (rows + 2 * (stages - 1) * keys) * row_bytes > 0.8 * card.shared_memory:
         keys, stages = keys // 2, 2
-    return Tile(rows, keys, stages, 8 if rows * row_bytes >= 2**15 else 4)
+    return Tile(rows, keys, stages, 8 if rows >= 128 or rows * row_bytes >= 2**15 else 4)
 
 
 def attend(

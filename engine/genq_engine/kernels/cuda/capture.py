@@ -1,5 +1,6 @@
 """Records work on a card as CUDA graphs."""
 
+import gc
 import warnings
 from collections.abc import Callable
 
@@ -12,12 +13,14 @@ class Recorder:
     """Its graphs share their working memory, so they must run one at a time and leave their results elsewhere."""
 
     def __init__(self, device: torch.device) -> None:
+        gc.collect()  # An old graph must not be freed while a new one is being recorded.
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)  # torch's default one belongs to the first card that was used.
 
     def waits_for_card(self, run: Run) -> bool:
         """Such work cannot be recorded, and an attempt to would leave torch's allocator unusable."""
+        run()  # Compiling and loading kernels may wait too, but only once.
         mode = torch.cuda.get_sync_debug_mode()
         try:
             with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.

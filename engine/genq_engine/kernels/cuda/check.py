@@ -15,7 +15,7 @@ Trial = Callable[[Kernels], list[Tensor]]
 # Each sequence's new tokens in each step: prompts beside a lone token, then decoding beside a draft.
 _STEPS = [(150, 1, 21), (1, 6, 1)]
 _BLOCKS = 10  # For each sequence.
-_SHORT_WINDOW = 37
+_SHORT_WINDOW, _LOW_CAP = 37, 2.0
 _VOCABULARY = 9001
 
 
@@ -23,7 +23,7 @@ def is_close(got: Tensor, expected: Tensor) -> bool:
     """Row by row, so that one wrong token shows. NaN is close to nothing."""
     if not got.is_floating_point():
         return torch.equal(got, expected)
-    tolerance = max(4 * torch.finfo(got.dtype).eps, 1e-4)
+    tolerance = max(4 * torch.finfo(got.dtype).eps, 2e-3)  # The reference's products may be in TensorFloat-32.
     got, expected = got.flatten(1).float(), expected.flatten(1).float()
     return bool(((got - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all())
 
@@ -42,8 +42,9 @@ def check_kernels(kernels: Kernels, layers: list[AttentionLayer]) -> None:
 
 def _trials(layers: list[AttentionLayer]) -> Iterator[tuple[str, Trial]]:
     for layer in {layer._replace(sinks=None): layer for layer in layers}.values():
-        short = layer._replace(window=min(layer.window, _SHORT_WINDOW))  # Or no trial would be long enough to slide.
-        yield "attention", partial(_attention, short)
+        # A real window or cap would change nothing in so small a trial. The compiled kernel is the same.
+        tight = layer._replace(window=min(layer.window, _SHORT_WINDOW), softcap=min(layer.softcap, _LOW_CAP))
+        yield "attention", partial(_attention, tight)
     if layers[0].head_dim % 2 == 0:
         yield "rope", partial(_rope, layers[0])
     yield "norms and gates", partial(_elementwise, layers[0].heads * layers[0].head_dim)

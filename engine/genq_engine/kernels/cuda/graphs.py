@@ -7,6 +7,7 @@ All are recorded while the engine loads, and none while it serves.
 import warnings
 from bisect import bisect_left
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -20,16 +21,14 @@ from genq_engine.kernels.reference import Forward, Kernels
 
 
 class Graphs:
-    def __init__(self, forward: Forward, kernels: Kernels, limits: StepLimits, recorder: Recorder) -> None:
+    def __init__(self, forward: Forward, padded: list[PaddedBatch], recorder: Recorder) -> None:
+        """`padded` is in order of size."""
         self._forward = forward
-        self._sizes = bucket_sizes(limits.replayed_tokens)
-        # A job may hold blocks for drafts, but none past the context.
-        width = -(-limits.context // kernels.block_size)
-        tables = torch.zeros(self._sizes[-1], width, dtype=torch.int64, device=kernels.device)
-        self._padded = [PaddedBatch(size, tables) for size in self._sizes]
-        self._logits = torch.empty_like(forward(self._padded[-1].batch))
+        self._padded = padded
+        self._sizes = [len(each.batch.token_ids) for each in padded]
+        self._logits = torch.empty_like(forward(padded[-1].batch))
         # Largest first, so that the rest fit in the memory that it used.
-        self._replays = [recorder.record(partial(self._run, each.batch)) for each in reversed(self._padded)][::-1]
+        self._replays = [recorder.record(partial(self._run, each.batch)) for each in reversed(padded)][::-1]
 
     def __call__(self, batch: Batch) -> Tensor:
         bucket = bisect_left(self._sizes, len(batch.token_ids))
@@ -39,12 +38,6 @@ class Graphs:
         self._replays[bucket]()
         return self._logits[: len(batch.logit_rows)]
 
-    def agree_with_forward(self, batch: Batch) -> bool:
-        """A model whose Python code acts on its input's values would replay what it did for the padding."""
-        replayed = self(batch).clone()
-        padded = self._padded[bisect_left(self._sizes, len(batch.token_ids))].batch
-        return is_close(replayed, self._forward(padded)[: len(replayed)])
-
     def _run(self, padded: Batch) -> None:
         self._logits[: len(padded.token_ids)].copy_(self._forward(padded))
 
@@ -52,12 +45,16 @@ class Graphs:
 @torch.inference_mode()
 def with_graphs(forward: Forward, kernels: Kernels, limits: StepLimits, recorder: Recorder) -> Forward:
     """Call it before any job holds a block: its trial writes to the first."""
-    length = min(3, limits.context, limits.replayed_tokens)
-    trial = Batch.pack([Span(list(range(1, length + 1)), 0, [0], length)], kernels.block_size, kernels.device)
-    forward(trial)  # Compiling and loading kernels may wait for the card.
-    if recorder.waits_for_card(lambda: forward(trial)):
+    sizes, width = bucket_sizes(limits.replayed_tokens), -(-limits.context // kernels.block_size)
+    tables = torch.zeros(sizes[-1], width, dtype=torch.int64, device=kernels.device)
+    # Each size is tried, since a mixture of experts may be computed in another way for more tokens.
+    every_size = (PaddedBatch(size, tables) for size in sizes)
+    padded = list(takewhile(lambda each: not recorder.waits_for_card(partial(forward, each.batch)), every_size))
+    # It fills a bucket, so that its products are rounded in the same way with and without a graph.
+    trial = Batch.pack([Span([1, 2], 0, [0], 2)], kernels.block_size, kernels.device)
+    if len(padded) < 2:
         reason = "its forward pass reads values back from the card"
-    elif (graphs := Graphs(forward, kernels, limits, recorder)).agree_with_forward(trial):
+    elif is_close((graphs := Graphs(forward, padded, recorder))(trial), forward(trial)):
         return graphs
     else:
         reason = "replaying its forward pass gave other logits"

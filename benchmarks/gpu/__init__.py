@@ -1,0 +1,1 @@
+"""The GPU table, from seeded random weights in real shapes."""
