@@ -53,7 +53,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: {cpu: "2", memory: 20Gi, nvidia.com/gpu: 1}  # The weights pass through the host's memory.
+            requests: {cpu: "2", memory: 20Gi, nvidia.com/gpu: 1}  # Enough to map the weights' files.
             limits: {nvidia.com/gpu: 1}
           securityContext:
             allowPrivilegeEscalation: false

@@ -129,7 +129,7 @@ class Intake:
             job.sequence.unscored = range(max(scored - 1, 0), job.prompt_tokens - 1)
             if not scored:
                 first = job.sequence.token_ids[0]
-                job.unsent_logprobs = [Logprob(id=first, text=self._checkpoint.vocabulary.text(first), top=[])]
+                job.unsent_logprobs = [Logprob(**self._checkpoint.vocabulary.describe(first), top=[])]
         job.prefilled = job.prompt_tokens if progress.token_ids else max(scored - 1, 0)
         for token_id in progress.token_ids:
             if isinstance(ending := job.append(token_id)[1], JobFailed):

@@ -33,17 +33,23 @@ class Error(Output):
     message: str
 
 
-class TopLogprob(Output):
+class _Token(Output):
     id: int
     text: str
+    raw_bytes: list[int] | None = None  # Only if `text` cannot spell them, because they hold part of a character.
+
+    @property
+    def piece(self) -> bytes:
+        return bytes(self.raw_bytes or self.text.encode())
+
+
+class TopLogprob(_Token):
     logprob: float
 
 
-class Logprob(Output):
+class Logprob(_Token):
     """A token under the model's raw distribution, and the likeliest tokens in its place."""
 
-    id: int
-    text: str
     logprob: float | None = None  # None for a prompt's first token, which nothing predicts.
     top: list[TopLogprob]
 

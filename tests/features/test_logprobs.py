@@ -74,3 +74,9 @@ def test_a_nan_in_the_prompt_fails_the_job_and_is_never_a_score(tiny):
     engine.runner.decoder._embeddings[255] = torch.nan
     outcome = generate(engine, [1, 2, 255, 3], Sampling(max_tokens=0, prompt_logprobs=0))
     assert (outcome.ending.code, outcome.prompt_logprobs) == ("non_finite_logits", [])
+
+
+def test_the_bytes_of_a_character_that_spans_tokens_are_kept(tiny):
+    scored = generate(load(tiny), "a€", Sampling(max_tokens=0, prompt_logprobs=0)).prompt_logprobs[-4:]
+    assert [entry.raw_bytes for entry in scored] == [None, [0xE2], [0x82], [0xAC]]
+    assert b"".join(entry.piece for entry in scored).decode() == "a€"

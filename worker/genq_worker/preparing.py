@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from structlog.typing import FilteringBoundLogger
 
-from genq_engine import Engine, Job
+from genq_engine import Engine, Job, is_device_error
 from genq_protocol import JobFailed, Request
 from genq_protocol.result import last_start
 from genq_protocol.store import records
@@ -75,6 +75,8 @@ class Preparer:
         except JobFailed as failure:
             return failure
         except Exception as error:  # One job must not take the worker down. The message may quote its prompt.
+            if is_device_error(error):
+                raise
             self._log.error("job_broke", job_id=assignment.id, error=type(error).__name__)
             return JobFailed("internal_error", f"The worker could not prepare the job: {error!r}")
 

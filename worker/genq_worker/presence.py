@@ -5,7 +5,7 @@ from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
-from genq_protocol import JobFailed, WorkerInfo
+from genq_protocol import WorkerInfo
 from genq_protocol.store import records
 from genq_protocol.store.bell import Bell
 from genq_worker.link import Link
@@ -86,18 +86,12 @@ class Presence:
 
     async def _reap(self, before: int) -> None:
         """`before` is a time at which Redis was well. It may stall between then and this call."""
-        attempts = self._settings.attempts
-        failure = JobFailed(
-            "worker_lost", f"{attempts} workers died or hung with this job, the last of them running it alone."
-        )
         reaped = await self._link.attempt(
             "reap",
             before=before,
             queues=self._settings.queues,
             lease=self._settings.lease_ms,
-            attempts=attempts,
-            error={"code": failure.code, "message": failure.message},
-            outcome=records.outcome_fields(failure, self._settings.name),
+            crash=self._settings.crash_terms,
         )
         for job_id in reaped or ():
             self._roster.meter.recoveries += 1

@@ -27,7 +27,7 @@ def serve_and_exit(worker: "Worker", log: FilteringBoundLogger) -> NoReturn:
         # An ordinary exit would wait for any thread that is stuck.
         try:
             await worker.run()
-        except ExceptionGroup:
+        except (ExceptionGroup, RuntimeError):
             log.exception("worker_failed")
             os._exit(1)
         os._exit(0)

@@ -43,6 +43,7 @@ class Reporter:
         verdicts = await self._link.attempt(
             "report",
             reports=reports,
+            crash=bool(roster.stepper.device_error) and self._settings.crash_terms,
             affinity=self._settings.affinity,
             renew=self._settings.lease_ms if renewing else 0,
             fingerprint=roster.engine.checkpoint.fingerprint,

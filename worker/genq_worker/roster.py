@@ -139,7 +139,10 @@ class Roster:
         if self.trial:
             await self.trial.may_begin.wait()
         if not assignment.is_over:
-            self._start(assignment, await self._preparer.prepare_slow(assignment))
+            try:
+                self._start(assignment, await self._preparer.prepare_slow(assignment))
+            except RuntimeError as error:  # Images are encoded on the device.
+                self.stepper.fail(error)
 
     def _start(self, assignment: Assignment, job: Job | JobFailed) -> None:
         if assignment.is_over:

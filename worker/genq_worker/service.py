@@ -76,7 +76,7 @@ class Worker:
 
     async def _serve(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            stepping = tasks.create_task(self._roster.stepper.run(), name="step")
+            stepping = tasks.create_task(self._step(), name="step")
             tasks.create_task(self._watchdog.run(), name="watch")
             tasks.create_task(self._presence.run(), name="heartbeat")
             claiming = tasks.create_task(self._claimer.run(), name="claim")
@@ -104,6 +104,15 @@ class Worker:
             self._presence.stop()
             await stepping
             self._watchdog.stop()
+        if device_error := self._roster.stepper.device_error:
+            raise device_error
+
+    async def _step(self) -> None:
+        """If the device fails, the worker stops with no grace, so its jobs are handed back before it exits."""
+        await self._roster.stepper.run()
+        if self._roster.stepper.device_error:
+            self._stop_requested.set()
+            self._out_of_grace.set()
 
     def _obey(self, _channel: str, message: bytes | None) -> None:
         """Commands from RQ's own tools."""

@@ -4,9 +4,10 @@ import re
 import secrets
 import socket
 from dataclasses import dataclass, field
+from typing import Any
 
-from genq_protocol import PRIORITIES
-from genq_protocol.store import layout
+from genq_protocol import PRIORITIES, JobFailed
+from genq_protocol.store import layout, records
 
 
 def _new_name() -> str:
@@ -27,6 +28,15 @@ class WorkerSettings:
     @property
     def queues(self) -> list[str]:
         return [layout.queue_name(self.model, priority) for priority in PRIORITIES]
+
+    @property
+    def crash_terms(self) -> dict[str, Any]:
+        """What a script needs in order to charge a job with a worker's death, and to end it at the last one."""
+        failure = JobFailed(
+            "worker_lost", f"{self.attempts} workers died or hung with this job, the last of them running it alone."
+        )
+        error = {"code": failure.code, "message": failure.message}
+        return {"attempts": self.attempts, "error": error, "outcome": records.outcome_fields(failure, self.name)}
 
     @property
     def lease_ms(self) -> int:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from genq_engine import Engine
+from genq_engine import Engine, is_device_error
 from genq_worker.watchdog import Watchdog
 
 # While Redis takes no reports, what the engine writes piles up here. After so many steps, it waits.
@@ -23,6 +23,7 @@ class Stepper:
         """`collect` takes the engine's updates, and `report` has them sent to Redis too. Both run on the loop."""
         self.steps = 0
         self.is_stepping = False
+        self.device_error: Exception | None = None
         self._reported_steps = 0
         self._engine = engine
         self._collect = collect
@@ -43,12 +44,21 @@ class Stepper:
         self._stopping = True
         self.wake()
 
+    def fail(self, error: Exception) -> None:
+        """Stop for good if it is the device that failed. Any other error is raised."""
+        if not is_device_error(error):
+            raise error
+        self.device_error = error
+        self.stop()
+
     async def run(self) -> None:
-        """Returns once stopped, after the step in progress. Raises whatever a step raised."""
+        """Returns once stopped, after the step in progress. Raises what a step raised, unless the device failed."""
         # Not the loop's own executor: closing the loop would wait for a step that is stuck.
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "genq-engine")
         try:
             await loop.run_in_executor(thread, self._step_until_stopped, loop)
+        except RuntimeError as error:
+            self.fail(error)
         finally:
             self.stop()
             thread.shutdown(wait=False)

@@ -1,10 +1,12 @@
 """The general path: transformers' own model class, with our paged attention in place of its own."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from genq_engine.kernels import Kernels
@@ -72,6 +74,8 @@ class GeneralDecoder:
 
 def _use_kernel_linears(model: nn.Module, kernels: Kernels) -> None:
     for module in model.modules():
+        if type(module) is NewGELUActivation:  # GPT-2's, which is this function in eight steps.
+            module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
         if type(module) in (nn.Linear, Conv1D):
             linear: Any = module
             weight = linear.weight.T if type(module) is Conv1D else linear.weight

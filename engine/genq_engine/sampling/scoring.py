@@ -16,7 +16,7 @@ from genq_protocol.events import Logprob, TopLogprob
 class Scorer:
     def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
         self._kernels = kernels
-        self._text = vocabulary.text
+        self._describe = vocabulary.describe
 
     def score(self, logits: Tensor, token_ids: Sequence[int], top_counts: Sequence[int]) -> list[Logprob | None]:
         """Each row's entry for its token, or None if the row held a NaN."""
@@ -35,5 +35,5 @@ class Scorer:
         if any(map(math.isnan, values)):
             return None
         rivals = zip(ids[1 : top_count + 1], values[1:], strict=False)
-        top = [TopLogprob(id=token_id, text=self._text(token_id), logprob=value) for token_id, value in rivals]
-        return Logprob(id=ids[0], text=self._text(ids[0]), logprob=values[0], top=top)
+        top = [TopLogprob(**self._describe(token_id), logprob=value) for token_id, value in rivals]
+        return Logprob(**self._describe(ids[0]), logprob=values[0], top=top)

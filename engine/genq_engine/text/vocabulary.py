@@ -34,6 +34,11 @@ class Vocabulary:
         """Special tokens are spelt out, and part of a character shows as U+FFFD."""
         return self.pieces[token_id].decode(errors="replace")
 
+    def describe(self, token_id: int) -> dict[str, Any]:
+        """The fields that name a token in a `Logprob`."""
+        text, piece = self.text(token_id), self.pieces[token_id]
+        return {"id": token_id, "text": text, "raw_bytes": None if text.encode() == piece else list(piece)}
+
     def encode(self, text: bytes) -> list[int]:
         """As ordinary tokens, even where the text spells a special one."""
         token_ids: list[int] = []

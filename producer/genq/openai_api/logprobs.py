@@ -38,8 +38,7 @@ def offsets_in(text: str, entries: Sequence[Logprob]) -> list[int]:
 
 
 def _scored(token: Logprob | TopLogprob) -> dict[str, Any]:
-    is_whole = "\N{REPLACEMENT CHARACTER}" not in token.text
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode()) if is_whole else None}
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.piece)}
 
 
 def _likeliest(entry: Logprob) -> dict[str, float | None] | None:

@@ -48,7 +48,9 @@ def total_usage(call: Call, usages: Sequence[Usage]) -> dict[str, Any]:
 
 def prompt_text(request: Request, scored: Sequence[Logprob]) -> str:
     """Token ids have no text unless they were scored."""
-    return request.prompt if isinstance(request.prompt, str) else "".join(entry.text for entry in scored)
+    if isinstance(request.prompt, str):
+        return request.prompt
+    return b"".join(entry.piece for entry in scored).decode(errors="replace")
 
 
 def _chat_answer(call: Call, result: Result) -> dict[str, Any]:

@@ -43,6 +43,10 @@ def worker(
     chunk_size: ChunkSize = None,
     kv_cache_tokens: KvCacheTokens = None,
     speculation: Speculation = True,
+    cuda_graphs: Annotated[bool, switch("cuda_graphs", "On a GPU, replay small steps from graphs.")] = True,
+    overlap: Annotated[
+        bool | None, switch("overlap", "Launch a step before the last is recorded. Default: on a GPU.")
+    ] = None,
     affinity: Annotated[
         bool, switch("affinity", "Draw each conversation's next turn to the worker with its cache.")
     ] = True,
@@ -86,6 +90,8 @@ def worker(
         chunk_size=chunk_size,
         kv_cache_tokens=kv_cache_tokens,
         speculation=speculation,
+        cuda_graphs=cuda_graphs,
+        overlap=overlap,
     )
     from genq_worker.service import Worker
 

@@ -5,8 +5,6 @@ tiles serve decoding and drafts, and wide ones serve prompts. In a small batch, 
 context between them, and a second kernel merges what they found. Grids follow from shapes alone, as a graph needs.
 """
 
-# mypy: disable-error-code="import-untyped, untyped-decorator"
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The kernels that write the KV cache, which is [slots, kv_heads, head_dim] as in the reference."""
 
-# mypy: disable-error-code="import-untyped, untyped-decorator"
-
 import triton
 import triton.language as tl
 from torch import Tensor

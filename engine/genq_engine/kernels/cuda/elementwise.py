@@ -1,7 +1,5 @@
 """Add-and-norm and the gated activation, each in one pass."""
 
-# mypy: disable-error-code="import-untyped, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl

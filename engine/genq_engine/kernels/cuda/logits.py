@@ -1,7 +1,5 @@
 """The sampler's passes over whole rows of float32 logits. A program takes a row, and the host is never asked."""
 
-# mypy: disable-error-code="import-untyped, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl

@@ -3,8 +3,6 @@
 The best k lie within the k groups whose own best are highest, so only those groups are looked at again.
 """
 
-# mypy: disable-error-code="import-untyped, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl

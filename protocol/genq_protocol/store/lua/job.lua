@@ -255,6 +255,18 @@ local function put_back(job, stopped)
     enqueue(job, 'LPUSH')
 end
 
+-- Put a job back at the cost of an attempt, or end it if `call.crash` allows no more.
+local function crashed(job, stopped)
+    set(job, {crashes = number(job.crashes) + 1})
+    -- A job that was paused for another's trial cannot have been the cause.
+    if job.role ~= 'paused' then set(job, {suspicion = number(job.suspicion) + 1}) end
+    if number(job.suspicion) < call.crash.attempts then
+        put_back(job, stopped)
+    else
+        end_here(job, {error = call.crash.error}, call.crash.outcome)
+    end
+end
+
 -- The keys of the live workers in one of RQ's sets. A worker's hash expires unless it keeps writing it.
 local function live_workers(set_key)
     local live = {}

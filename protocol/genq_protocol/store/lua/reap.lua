@@ -1,17 +1,6 @@
 -- Put back the jobs whose lease ran out before `call.before`, and see to those that ended with no worker to notice.
 -- Returns the former.
 
-local function crashed(job, stopped)
-    set(job, {crashes = number(job.crashes) + 1})
-    -- A job that was paused for another's trial cannot have been the cause.
-    if job.role ~= 'paused' then set(job, {suspicion = number(job.suspicion) + 1}) end
-    if number(job.suspicion) < call.attempts then
-        put_back(job, stopped)
-    else
-        end_here(job, {error = call.error}, call.outcome)
-    end
-end
-
 local lapsed = redis.call('ZREVRANGEBYSCORE', KEY.leases, call.before, '-inf', 'WITHSCORES', 'LIMIT', 0, 500)
 local reaped = {}
 for index = 1, #lapsed, 2 do

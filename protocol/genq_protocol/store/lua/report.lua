@@ -33,7 +33,9 @@ local function deliver(id, execution, role, first_seq, events, ending, outcome)
         note_served(job)
     end
 
-    if ending == 'handed back' then
+    if ending == 'handed back' and call.crash then
+        crashed(job, now)
+    elseif ending == 'handed back' then
         put_back(job, now)
     elseif ending == 'cancelled' or ending == 'timeout' then
         close(job, 'canceled')
