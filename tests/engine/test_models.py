@@ -38,7 +38,7 @@ def our_logits(engine, prompts, chunk):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float32_logits_match_transformers(tmp_path, monkeypatch, family, kernels):
     if kernels == "reference":
-        monkeypatch.setattr("genq_engine.engine.choose_kernels", Kernels)
+        monkeypatch.setattr("genq_engine.assembly.choose_kernels", Kernels)
     model_type, config = FAMILIES[family]
     model, prompts = save_tiny(tmp_path, model_type, **config), [random_ids(75), random_ids(38)]
     engine, truth = load(model), Truth(model)

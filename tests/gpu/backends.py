@@ -55,7 +55,7 @@ class Interpreter:
             patch.setattr(JITFunction, "run", launch)
             patch.setattr(JITFunction, "__call__", lambda self, *args, **names: interpreted(self.fn)(*args, **names))
             patch.setattr("genq_engine.kernels.cuda.Recorder", Rerunner)
-            patch.setattr("genq_engine.engine.choose_kernels", lambda _, dtype: cls().kernels(dtype))
+            patch.setattr("genq_engine.assembly.choose_kernels", lambda _, dtype: cls().kernels(dtype))
             try:
                 yield cls()
             finally:

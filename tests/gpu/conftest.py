@@ -4,11 +4,6 @@ import torch
 from tests.gpu.backends import Interpreter, RealCard
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "triton: checks the GPU kernels without a GPU")
-    config.addinivalue_line("markers", "cuda: needs a GPU, and is deselected without one")
-
-
 def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
