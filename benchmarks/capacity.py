@@ -4,6 +4,7 @@ Redis has one thread for commands, so its limit is the events that it handles in
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from contextlib import ExitStack
 
 from redis import Redis
 
+from benchmarks.errors import BenchmarkError
 from benchmarks.fleet import local_redis, serving
 from benchmarks.report import table
 from benchmarks.stand_in import NAME, SLOTS
@@ -25,20 +27,24 @@ TOKENS_IN, TOKENS_OUT = 100, 200
 def measure(model: str, workers: int, jobs_each: int) -> list[str]:
     """Every job is submitted, claimed, streamed to a subscriber and ended within the timing."""
     with local_redis() as url, Client(url, model=NAME) as client, Redis.from_url(url) as redis, ExitStack() as stack:
-        for _ in range(workers):
-            stack.enter_context(serving(url, [sys.executable, "-m", "benchmarks.stand_in", model, url]))
+        command = [sys.executable, "-m", "benchmarks.stand_in", model, url]
+        processes = [stack.enter_context(serving(url, command)) for _ in range(workers)]
         listen = ["redis-cli", "-s", redis.get_connection_kwargs()["path"], "psubscribe", "genq:*:events:*"]
         stack.callback(stack.enter_context(subprocess.Popen(listen, stdout=subprocess.DEVNULL)).terminate)
         request = Request(prompt=[1] * TOKENS_IN, sampling=Sampling(max_tokens=TOKENS_OUT))
         used, began = _cpu_seconds(redis), time.perf_counter()
         jobs = client.submit_many([request] * (workers * jobs_each))
         while any(queue.queued + queue.running for queue in client.queues()):
+            if any(process.poll() is not None for process in processes):
+                raise BenchmarkError("a stand-in worker exited")
             time.sleep(0.2)
         used, seconds = _cpu_seconds(redis) - used, time.perf_counter() - began
         events = sum(redis.llen(f"genq:log:{job.id}") for job in jobs)
+        if any(json.loads(redis.lindex(f"genq:log:{job.id}", -1)).get("finish_reason") != "length" for job in jobs):
+            raise BenchmarkError("a job did not write all of its tokens")
         memory = redis.info("memory")["used_memory"] / events
     rates = f"{events / seconds:,.0f}", f"{used / seconds:.0%}", f"{events / used:,.0f}"
-    return [str(workers), *rates, f"{memory:.0f}"]
+    return [str(workers), *rates, f"{len(jobs) * TOKENS_OUT / events:.1f}", f"{memory:.0f}"]
 
 
 def _cpu_seconds(redis: Redis) -> float:
@@ -57,7 +63,14 @@ def main() -> None:
         rows = [measure(model, workers, options.jobs_each) for workers in options.workers]
     print(
         table(
-            ["Workers", "Events a second", "Redis's core in use", "Events a second of that core", "Bytes an event"],
+            [
+                "Workers",
+                "Events a second",
+                "Redis's core in use",
+                "Events a second of that core",
+                "Tokens an event",
+                "Bytes an event",
+            ],
             rows,
         )
     )

@@ -12,6 +12,7 @@ from statistics import median, quantiles
 
 import httpx
 
+from benchmarks.errors import BenchmarkError
 from benchmarks.report import table
 from benchmarks.targets.base import PATIENCE
 from benchmarks.targets.peer import body_of, completions_at
@@ -21,6 +22,7 @@ from genq import AsyncClient
 from genq_protocol import PRIORITIES, Priority
 
 STREAMS = 2
+FIRST_URGENT = 0.5
 URGENT_EVERY = 3.0  # Seconds from one urgent job's first token to the next job.
 
 # Yields each time that text arrives. Closing it stops the job.
@@ -53,14 +55,16 @@ async def _under_load(stream: Stream, load: str, rng: random.Random) -> list[str
     arrivals: list[list[float]] = [[] for _ in range(STREAMS)]
     talking = [asyncio.create_task(_note(stream(Job(random_tokens(rng, 32), 4096), "normal"), at)) for at in arrivals]
     while not all(arrivals):
-        await asyncio.sleep(0.05)
+        for ended_early in (await asyncio.wait(talking, timeout=0.05))[0]:
+            ended_early.result()
     began, waits = time.perf_counter(), []
     ends: list[float] = []
     loading = asyncio.gather(*(_note(stream(job, priority), ends) for job in jobs))
-    while not (await asyncio.wait([loading], timeout=URGENT_EVERY))[0]:
+    while not (await asyncio.wait([loading], timeout=URGENT_EVERY if waits else FIRST_URGENT))[0] or not waits:
         first, asked = [], time.perf_counter()
         await _note(stream(Job(random_tokens(rng, 32), 4), "high"), first)
         waits.append(first[0] - asked)
+    loading.result()
     ended = max(ends, default=time.perf_counter())
     while any(at[-1] < ended and not task.done() for at, task in zip(arrivals, talking, strict=True)):
         await asyncio.sleep(0.05)  # The gap that is still open counts too.
@@ -82,6 +86,8 @@ async def _from_genq(client: AsyncClient, job: Job, priority: Priority) -> Async
     handle = await client.submit(job.prompt, sampling=sampling_for(job), priority=priority)
     try:
         async for event in handle.stream(idle_timeout=PATIENCE):
+            if event.type == "end" and event.error:
+                raise BenchmarkError(f"latency: a job failed: {event.error.message}")
             if event.type in ("content", "end"):
                 yield
     finally:

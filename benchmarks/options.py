@@ -72,6 +72,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options.speculation = not TEXT_WORKLOADS.keys().isdisjoint(options.workloads)
     if options.speculation and not TEXT_WORKLOADS.keys() >= set(options.workloads):
         parser.error("edit and prose run with speculation and the others without, so time them in separate runs")
+    if options.speculation and "cli" in options.targets:
+        parser.error("cli is given filler words, which would make nonsense of edit and prose")
     return options
 
 

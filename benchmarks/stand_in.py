@@ -10,10 +10,11 @@ from genq_worker.logs import make_logger
 from genq_worker.process import serve_and_exit
 from genq_worker.service import Worker
 from genq_worker.settings import WorkerSettings
+from genq_worker.stepper import REPORT_INTERVAL
 
 NAME = "stand-in"
 SLOTS = 256
-STEP_SECONDS = 0.02
+STEP_SECONDS = REPORT_INTERVAL  # So that each step is reported, which is the most that any worker sends.
 
 
 class StandIn(Engine):
@@ -23,7 +24,7 @@ class StandIn(Engine):
             for chunk in self.scheduler.schedule():
                 job = chunk.job
                 self.scheduler.mark_written(chunk)
-                job.note_prefill(update := Update(job.id), [])
+                job.note_prefill(update := Update(job.id), job.sequence.computed, [])
                 if chunk.samples:
                     job.sequence.token_ids.append(100)
                     update.token_ids, update.pieces = [100], [Text("content", " word")]

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from uuid import uuid4
 
 import httpx
 
@@ -101,7 +100,7 @@ class CommandTarget(_Interface):
             return list(threads.map(self._stream, workload.jobs))
 
     def _stream(self, job: Job) -> TokenCounts:
-        settings = SAMPLING | {"max_tokens": job.max_tokens, "cache_scope": uuid4().hex}
+        settings = SAMPLING | {"max_tokens": job.max_tokens, "cache_scope": self.name}
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
         text = "".join(WORDS[token % len(WORDS)] for token in job.prompt)
         events = _command("submit", "--stream", "--json", "--raw", "--ignore-eos", *flags, *self.flags, given=text)

@@ -11,7 +11,7 @@ images:  # Where you pushed them.
 
 configMapGenerator:
   - name: genq
-    literals:  # Any of the worker's variables can go here.
+    literals:  # The worker's variables can go here, but not GENQ_NAME: all else knows the model by GENQ_MODEL.
       - GENQ_MODEL=Qwen/Qwen3-8B
       - GENQ_GRACE=25
 

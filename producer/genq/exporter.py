@@ -7,6 +7,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from genq.client import Client
 from genq_protocol import PRIORITIES, QueueInfo, RedisUnavailable, WorkerInfo
+from genq_protocol.fleet import slots_by_model
 
 # Any client can make up a model name, and its queues stay listed for good.
 MOST_MODELS = 100
@@ -61,12 +62,9 @@ def _queue_metrics(models: list[str], queues: list[QueueInfo]) -> Iterator[Metri
 
 
 def _worker_metrics(models: list[str], workers: list[WorkerInfo]) -> Iterator[Metric]:
-    slots = Counter[str]()
-    for worker in workers:
-        slots[worker.model] += worker.max_jobs
     counts = Counter(worker.model for worker in workers)
     yield _by_model("genq_workers", "Live workers that are not draining.", models, counts)
-    yield _by_model("genq_job_slots", "The most jobs that those workers run at once.", models, slots)
+    yield _by_model("genq_job_slots", "The most jobs that those workers run at once.", models, slots_by_model(workers))
 
 
 def _by_model(name: str, description: str, models: list[str], values: Counter[str]) -> Metric:

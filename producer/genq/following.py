@@ -22,7 +22,7 @@ _POLLS_PER_SECOND = 500  # For the whole client, however many jobs it follows.
 _MOST_UNREAD = 256
 
 
-class _Log(NamedTuple):
+class StoredLog(NamedTuple):
     base: int
     ended: int
     entries: list[bytes]
@@ -89,11 +89,11 @@ class _Waiter:
 
         return await outlast(self._store, in_time)
 
-    async def read_log(self, job_id: str, first_seq: int) -> _Log:
+    async def read_log(self, job_id: str, first_seq: int) -> StoredLog:
         reply = await self.patiently(lambda: self._store.run("read", id=job_id, first=first_seq))
         if reply is None:
             raise not_found(job_id)
-        return _Log(*reply)
+        return StoredLog(*reply)
 
 
 class _Cursor:

@@ -67,7 +67,8 @@ class ModelError(GenqError):
 
 def describe(error: ValidationError) -> str:
     """One line that names each wrong field, and quotes no value."""
-    return "; ".join(
-        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")]))
-        for problem in error.errors()[:5]
-    )
+    problems = []
+    for problem in error.errors()[:5]:
+        what = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"].removeprefix("Value error, ")
+        problems.append(": ".join(filter(None, [".".join(map(str, problem["loc"])), what])))
+    return "; ".join(problems)

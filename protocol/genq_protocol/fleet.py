@@ -1,5 +1,7 @@
 """What can be seen of jobs, queues and workers from outside."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 from genq_protocol.request import Priority
@@ -28,3 +30,11 @@ class QueueInfo(Output):
     queued: int
     running: int
     oldest_wait: float  # Seconds that the job at the front has been queued.
+
+
+def slots_by_model(workers: Iterable[WorkerInfo]) -> Counter[str]:
+    """How many jobs can run at once, on the workers that still take any."""
+    slots = Counter[str]()
+    for worker in workers:
+        slots[worker.model] += 0 if worker.draining else worker.max_jobs
+    return slots

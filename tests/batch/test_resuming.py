@@ -81,7 +81,7 @@ def test_an_output_cut_anywhere_is_completed(bench):
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
 def test_a_slow_row_holds_up_no_other_and_an_interrupt_takes_it_out_of_redis(bench, signal_number):
     bench.write([row(0, model="idle"), *rows(20)[1:]])
-    bench.client.submit("Makes the model known", model="idle").delete()
+    bench.start_worker(model="idle").close()  # Makes the model known.
     bench.start_worker()
     process = bench.spawn("--window", "4")
     eventually(lambda: bench.written() == 19)

@@ -146,6 +146,22 @@ def test_with_no_redis_it_runs_embedded_and_loads_no_model_when_nothing_is_left(
     bench.assert_nothing_left()
 
 
+def test_answers_are_known_by_the_model_that_ran_whether_or_not_it_was_named(bench, tiny):
+    bench.write([row(0, model=str(tiny)), row(1)])
+    command = ["batch", bench.source, "-o", bench.output, "--kv-cache-tokens", "4096"]
+    first = bench.run_exactly(*command)
+    assert bench.run_exactly(*command, "--model", tiny).rows == first.rows != []
+    bench.write([row(1), row(2, model="another")])
+    assert bench.run_exactly(*command).status == 2
+
+
+def test_an_embedded_run_leaves_alone_the_record_of_jobs_in_a_redis(bench, tiny):
+    bench.write([row(0)])
+    (claim := bench.output.with_name(f".{bench.output.name}.genq")).write_text("token")
+    ran = bench.run_exactly("batch", bench.source, "-o", bench.output, "--model", tiny, "--kv-cache-tokens", "4096")
+    assert (ran.status, claim.read_text()) == (0, "token") and "left jobs in a Redis" in ran.stderr
+
+
 def test_the_rows_in_the_manual_run_and_it_names_every_option_and_passing_error(bench):
     page = (Path(__file__).parents[2] / "docs/batch.md").read_text()
     bench.write(given := [line for line in page.splitlines() if line.startswith('{"custom_id"') and "…" not in line])

@@ -39,14 +39,18 @@ def test_the_first_token_is_timed_from_submission_and_each_later_one_is_a_gap(cl
     assert metrics.value("genq_worker_kv_cache_use_ratio") > 0
 
 
-def test_each_job_has_its_own_gaps_and_tokens_that_come_together_make_one(tiny, monkeypatch):
+def test_each_job_has_its_own_gaps_and_tokens_that_come_together_share_one(tiny, monkeypatch):
     meter = Meter(load(tiny))
     for now, job_ids in [(1, "abc"), (1.5, "aab"), (3.5, "abc")]:
         with monkeypatch.context() as patch:
             patch.setattr("time.monotonic", lambda now=now: now)
             meter.note_updates([Update("prefilling", prefilled=1), *(Update(job_id, [7]) for job_id in job_ids)])
     gaps = meter.token_gaps
-    assert {bound: count for bound, count in zip(gaps.bounds, gaps.counts, strict=False) if count} == {0.5: 2, 2.5: 3}
+    assert {bound: count for bound, count in zip(gaps.bounds, gaps.counts, strict=False) if count} == {
+        0.25: 2,
+        0.5: 1,
+        2.5: 3,
+    }
     assert (gaps.total, meter.output_tokens) == (0.5 + 0.5 + 2 + 2 + 2.5, 9)
 
 

@@ -7,7 +7,7 @@ import pytest
 from genq import Request
 from genq_engine import Room
 from genq_protocol.store import Store, records
-from tests.support.engines import load, user
+from tests.support.engines import PATIENCE, load, user
 from tests.support.fleet import eventually
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 100}
@@ -56,7 +56,7 @@ def test_a_popular_prefix_is_shared_out(patient, client, fleet):
     workers[0].gate.allow(1)
     client.submit(prompt(1)).result()
     workers.append(fleet.start(writes="", gated=True))
-    jobs = client.submit_many([Request(prompt=prompt(1))] * 6)
+    jobs = client.submit_many([Request(prompt=prompt(1, turn=1))] * 6)
     eventually(lambda: {job.status() for job in jobs} == {"running"})
     for worker in workers:
         worker.gate.open()
@@ -95,6 +95,12 @@ def test_jobs_behind_a_waiting_turn_go_ahead(patient, client, fleet):
     assert waiting.status() == "queued"
     del holder.engine.room
     assert waiting.result().worker == holder.name
+
+
+def test_a_job_that_only_begins_alike_does_not_wait(patient, client, fleet):
+    unable_to_claim(fleet, client)
+    other = fleet.start(writes="")
+    assert client.submit(prompt(1)).result(PATIENCE).worker == other.name
 
 
 def test_the_wait_ends(client, fleet):

@@ -68,7 +68,7 @@ def test_run_can_turn_speculation_off(tiny, monkeypatch, flags, speculates):
 )
 def test_run_gives_one_line_that_names_the_cause(untemplated, arguments, cause):
     status, out, err = genq("run", "--model", untemplated, *arguments)
-    assert (status != 0, out, len(err.splitlines())) == (True, "", 1)
+    assert (status != 0, out, len(err.splitlines())) == (True, "", 1), err
     assert cause in err
 
 

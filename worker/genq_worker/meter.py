@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_left
+from collections import Counter
 
 from genq_engine import Engine, Update
 from genq_worker.assignment import Assignment
@@ -45,19 +46,18 @@ class Meter:
             self._submitted[assignment.id] = time.monotonic() - assignment.claim.age / 1000
 
     def note_updates(self, updates: list[Update]) -> None:
-        """Runs after every step. Jobs that stepped together share a gap, so it is recorded once for them all."""
-        if not (ids := [update.job_id for update in updates for _ in update.token_ids]):
-            return
-        self.output_tokens += len(ids)
-        latest = dict.fromkeys(ids, now := time.monotonic())
-        earlier = list(map(self._last_token.get, latest))
-        self._last_token |= latest
-        for then in set(earlier):
-            if then is None:
-                for job_id in latest.keys() & self._submitted.keys():
-                    self.first_token.observe(now - self._submitted.pop(job_id))
-            else:
-                self.token_gaps.observe(now - then, earlier.count(then))
+        """Quick steps come several at a time, and share the time evenly. Equal gaps are recorded together."""
+        tokens = Counter(update.job_id for update in updates for _ in update.token_ids)
+        self.output_tokens += tokens.total()
+        now = time.monotonic()
+        for (then, count), jobs in Counter(
+            zip(map(self._last_token.get, tokens), tokens.values(), strict=True)
+        ).items():
+            if then is not None:
+                self.token_gaps.observe((now - then) / count, jobs * count)
+        for job_id in tokens.keys() & self._submitted.keys():
+            self.first_token.observe(now - self._submitted.pop(job_id))
+        self._last_token |= dict.fromkeys(tokens, now)
 
     def note_left(self, assignment: Assignment) -> None:
         """Follows the job's last update."""

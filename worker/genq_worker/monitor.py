@@ -43,7 +43,7 @@ class Monitor:
         yield self._counter("recoveries", "Jobs that it took away from a silent worker.", meter.recoveries)
         yield self._counter("resumptions", "Jobs that it claimed after a worker had begun them.", meter.resumptions)
         yield self._histogram("first_token_seconds", "From a job's submission to its first token.", meter.first_token)
-        yield self._histogram("token_gap_seconds", "Between one job's successive outputs.", meter.token_gaps)
+        yield self._histogram("token_gap_seconds", "Between one job's successive tokens.", meter.token_gaps)
         jobs = CounterMetricFamily("genq_worker_jobs", "Jobs that have left it.", labels=["model", "outcome"])
         for outcome in _OUTCOMES:
             jobs.add_metric([self._model, outcome], roster.endings[outcome])

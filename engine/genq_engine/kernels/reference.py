@@ -55,6 +55,9 @@ class Kernels:
         x = batch.embed(table[batch.token_ids].to(self.activation_dtype))
         return x, torch.zeros_like(x, dtype=torch.float32)
 
+    def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        return x[batch.logit_rows]
+
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         """Add `x` to the float32 `residual` in place, and return the sum's RMS norm."""
         return _rms_norm(residual.add_(x), norm).to(x.dtype)

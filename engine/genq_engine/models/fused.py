@@ -51,8 +51,8 @@ class FusedDecoder:
             x = block.qkv(kernels.add_norm(x, residual, block.attention_norm))
             query = kernels.rotate_and_store(x, self._rope, block.qk_norms, layer, cache, batch)
             x = kernels.attend(query, layer, cache, batch).flatten(1)
-            if block is self._blocks[-1] and len(batch.logit_rows) < len(x):  # The other rows' work is done.
-                x, residual = x[batch.logit_rows], residual[batch.logit_rows]
+            if block is self._blocks[-1]:  # The cache is written, so only rows that yield logits go on.
+                x, residual = kernels.logit_rows(x, batch), kernels.logit_rows(residual, batch)
             x = kernels.add_norm(block.attention_out(x), residual, block.mlp_norm)
             x = block.down(kernels.gate(block.gate_up(x)))
         return self._head(kernels.add_norm(x, residual, self._final_norm))

@@ -12,7 +12,9 @@ KEY = r"[0-9a-f]{32}-[0-9]+"
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE rows (place INTEGER PRIMARY KEY, key TEXT UNIQUE, line INTEGER, custom_id TEXT, model BLOB, text BLOB);
+CREATE TABLE rows (
+    place INTEGER PRIMARY KEY, key TEXT UNIQUE, said TEXT, line INTEGER, custom_id TEXT, model BLOB, text BLOB
+);
 CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
 CREATE TABLE answers (place INTEGER PRIMARY KEY, start INTEGER, error BLOB);
 """
@@ -43,18 +45,24 @@ class Ledger:
     def close(self) -> None:
         self._db.close()
 
-    def add(self, lines: Iterable[Line], default_model: str | None) -> None:
+    def add(self, lines: Iterable[Line]) -> None:
         for place, line in enumerate(lines, 1):
             self.has_openai_rows |= line.is_openai
-            said = json.dumps([line.model or default_model, line.text if line.problem else line.fields], sort_keys=True)
-            digest = hashlib.sha256(said.encode()).hexdigest()[:32]
-            self._db.execute("INSERT INTO copies VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1", [digest])
-            copy = self._one("SELECT count FROM copies WHERE digest = ?", digest)
+            said = _digest(line.text if line.problem else line.fields)
             custom_id = f"row-{place}" if line.fields.get("custom_id") is None else line.fields["custom_id"]
             self._db.execute(
-                "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)",
-                [place, f"{digest}-{copy}", line.number, json.dumps(custom_id), _pack(line.model), _pack(line.text)],
+                "INSERT INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?)",
+                [place, said, line.number, json.dumps(custom_id), _pack(line.model), _pack(line.text)],
             )
+
+    def give_keys(self, default_model: str | None) -> None:
+        """Once every row is in, since the default model may follow from them."""
+        for place in range(1, self.tally().rows + 1):
+            model, said = self._db.execute("SELECT model, said FROM rows WHERE place = ?", [place]).fetchone()
+            digest = _digest([_unpack(model) if model else default_model, said])
+            self._db.execute("INSERT INTO copies VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1", [digest])
+            copy = self._one("SELECT count FROM copies WHERE digest = ?", digest)
+            self._db.execute("UPDATE rows SET key = ? WHERE place = ?", [f"{digest}-{copy}", place])
 
     def commonest_model(self) -> str | None:
         """Of those that rows name."""
@@ -95,6 +103,10 @@ class Ledger:
 
     def _one(self, query: str, *values: object) -> Any:
         return (self._db.execute(query, values).fetchone() or [None])[0]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _entry(place: int, key: str, line: int, custom_id: str) -> Entry:

@@ -64,6 +64,8 @@ def _parse(text: str) -> tuple[dict[str, Any], str | None]:
         return {}, f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     except (ValueError, RecursionError):
         return {}, "it is nested too deep, or has too long a number"
+    if isinstance(fields, list):
+        return {}, "it is not a JSON object but an array. Put each row on a line of its own: jq -c '.[]' does that"
     if not isinstance(fields, dict):
         return {}, 'it is not a JSON object. Write one on each line, such as {"prompt": "Hi"}'
     if isinstance(fields.get("custom_id"), float) and not math.isfinite(fields["custom_id"]):

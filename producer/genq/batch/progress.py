@@ -48,6 +48,8 @@ class Progress:
         rows, answered, errors = ledger.tally()
         for message in ledger.first_errors(_ERRORS_SHOWN):
             note(message)
+        if errors > _ERRORS_SHOWN:
+            note(f"The output has {errors - _ERRORS_SHOWN:,} more errors.")
         counts = f"{answered - errors:,} with results, {errors:,} with errors"
         left = f", {rows - answered:,} left for the next run" if answered < rows else ""
         now = f"{answered - self._at_start.answered:,} in {time.monotonic() - self._began:.1f} s"

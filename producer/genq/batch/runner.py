@@ -46,7 +46,7 @@ class Runner:
     async def run(self) -> None:
         async with self._running:
             await self._survey()
-            self._served.update(queue.model for queue in await self._patiently(self._client.queues))
+            self._served.update(await self._patiently(lambda: inspecting.served_models(self._store)))
             await self._inherit(self._claim.group())
             for passes in range(1, _PASSES + 1):
                 self._is_last_pass = passes == _PASSES

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from genq import Client
@@ -44,8 +45,8 @@ def run_batch(settings: BatchSettings) -> bool:
     with closing(Ledger()) as ledger:
         with _open_source(settings.source) as source, busy("Reading the input"):
             _check_output(settings.output, source)
-            ledger.add(read_lines(source), settings.model)
-        model = _default_model(settings, ledger)
+            ledger.add(read_lines(source))
+            ledger.give_keys(model := _default_model(settings, ledger))
         with claim_output(path) as claim, closing(Output(path, ledger)) as output:
             with busy("Reading the output"):
                 output.resume(settings.retry_errors, settings.prune)
@@ -89,14 +90,15 @@ def _work(settings: BatchSettings, sheet: Sheet, claim: Claim, progress: Progres
             with Client(settings.endpoint) as client, progress.shown():
                 _drive(client, sheet, claim, Window(settings.window))
         return
-    try:
-        if any(sheet.runnable({sheet.model})):
-            note(f"No Redis is configured, so {sheet.model} runs in this process.")
-            with _embedded(sheet.model, settings.engine) as client, progress.shown():
-                slots = sum(worker.max_jobs for worker in client.workers())
-                _drive(client, sheet, claim, Window(settings.window or JOBS_PER_SLOT * slots))
-    finally:
-        claim.forget_jobs()  # They went with the private Redis.
+    if claim.has_jobs:
+        note("An earlier run left jobs in a Redis. To collect them and not do them again, give its --redis-url.")
+    model = sheet.model
+    if any(sheet.runnable({model})):
+        note(f"No Redis is configured, so {model} runs in this process.")
+        with _embedded(model, settings.engine) as client, progress.shown(), TemporaryFile() as unseen:
+            slots = sum(worker.max_jobs for worker in client.workers())
+            window = Window(settings.window or JOBS_PER_SLOT * slots)
+            _drive(client, sheet, Claim(settings.output, unseen), window)  # These jobs go with the private Redis.
 
 
 def _embedded(model: str | None, engine: dict[str, Any]) -> AbstractContextManager[Client]:

@@ -1,9 +1,10 @@
 """Bounds how much of a batch is in Redis at once."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from genq.batch.rows import Row
-from genq_protocol import WorkerInfo
+from genq_protocol.fleet import WorkerInfo, slots_by_model
 
 JOBS_PER_SLOT = 4  # One running, and enough behind it that a worker never waits for the next submit.
 _FEWEST_JOBS = 1000  # A backlog for an autoscaler to see while the fleet is small.
@@ -19,13 +20,13 @@ class Window:
     def __init__(self, fixed_limit: int | None) -> None:
         self.rows: dict[str, Row] = {}  # By job id.
         self._fixed_limit = fixed_limit
-        self._slots: dict[str | None, int] = {}
+        self._slots = Counter[str]()
         self._models: set[str | None] = set()
         self._bytes = 0
 
     @property
     def limit(self) -> int:
-        slots = sum(self._slots.get(model, 0) for model in self._models)
+        slots = sum(self._slots[model] for model in self._models if model)
         return self._fixed_limit or min(max(JOBS_PER_SLOT * slots, _FEWEST_JOBS), _MOST_JOBS)
 
     @property
@@ -34,9 +35,7 @@ class Window:
         return len(self.rows) + self._chunk_jobs <= self.limit and self._bytes < _MOST_BYTES
 
     def fit_to(self, workers: Sequence[WorkerInfo]) -> None:
-        self._slots = {}
-        for worker in workers:
-            self._slots[worker.model] = self._slots.get(worker.model, 0) + worker.max_jobs
+        self._slots = slots_by_model(workers)
 
     def in_chunks(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
         chunk: list[Row] = []

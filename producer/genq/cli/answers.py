@@ -104,6 +104,6 @@ def _check_reason(job: Job, reason: FinishReason | None) -> None:
     if reason == "cancelled":
         raise Stop(Exit.CANCELLED, f"Job {job.id} was cancelled.")
     if reason == "timeout":
-        raise Stop(Exit.TIMED_OUT, f"Job {job.id} ran out of time.")
+        raise Stop(Exit.TIMED_OUT, f"Job {job.id} ran out of time, running or waiting for a worker.")
     if reason == "length" and sys.stderr.isatty():
         note("The answer was cut off by max_tokens or the end of the context.")

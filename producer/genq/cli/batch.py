@@ -25,7 +25,9 @@ def batch(
         str | None, setting("redis_url", "redis://, rediss:// or unix://. Default: run the model in this process.")
     ] = None,
     model: Annotated[str | None, setting("model", "The model for rows that name none.")] = None,
-    priority: Annotated[Priority, setting("priority", "The priority of rows that have none.")] = "low",
+    priority: Annotated[
+        Priority, typer.Option(envvar="GENQ_BATCH_PRIORITY", help="The priority of rows that have none.")
+    ] = "low",
     window: Annotated[
         int | None, setting("window", "Most jobs in Redis at once. Default: to suit the fleet.", min=1)
     ] = None,

@@ -28,7 +28,7 @@ def gateway(
         float, setting("keep_alive", "Seconds between comments on a stream that is waiting.", min=0.01)
     ] = GatewaySettings.keep_alive,
     grace: Annotated[
-        int, setting("grace", "Seconds that calls get to finish after SIGTERM or Ctrl-C.", min=0)
+        float, setting("grace", "Seconds that calls get to finish after SIGTERM or Ctrl-C.", min=0)
     ] = GatewaySettings.grace,
 ) -> None:
     """Serve OpenAI's chat and completions API, and queue each call as a job."""

@@ -59,7 +59,7 @@ def _read_question(
     needs_chat = any(each is not None for each in (system, think, image, tools))
     if chat is False and needs_chat:
         raise Stop(
-            Exit.USAGE, "--system, --think, --image and --tools go through the chat template, so not with --raw."
+            Exit.USAGE, "--raw cannot go with --system, --think, --image or --tools, or with their GENQ_* variables."
         )
     fields = {"sampling": Sampling(**sampling), "timeout": timeout}
     text = _read_prompt(prompt)

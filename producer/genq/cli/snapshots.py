@@ -3,6 +3,7 @@
 from typing import Any
 
 from genq.async_client import AsyncClient
+from genq.following import StoredLog
 from genq.inspecting import not_found
 from genq_protocol import End, Prefill
 from genq_protocol.events import parse_event
@@ -16,9 +17,9 @@ async def of_job(client: AsyncClient, job_id: str) -> Snapshot:
     status = await client.handle(job_id).status()  # Before the log, so that a job that has ended has its ending.
     if not (reply := await client.store.run("read", id=job_id, first=0)):
         raise not_found(job_id)
-    _base, _ended, entries, _last_seq, queue, _request = reply
-    model, priority = layout.parse_queue_name(queue.decode())
-    log = [parse_event(entry) for entry in entries]
+    stored = StoredLog(*reply)
+    model, priority = layout.parse_queue_name(stored.queue.decode())
+    log = [parse_event(entry) for entry in stored.entries]
     started, written = last_start(log), len(sampled_ids(log))
     read = next((event.done for event in reversed(log) if isinstance(event, Prefill)), 0)
     end = log[-1] if status not in ("queued", "running") and log and isinstance(log[-1], End) else None

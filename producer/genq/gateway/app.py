@@ -124,7 +124,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)
     if isinstance(error, HTTPException):
-        reply = failure(ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}"))
+        asked, served = f"{request.method} {request.scope['path']}", f"{CHAT}, {COMPLETIONS} and /v1/models"
+        reply = failure(ApiError(error.status_code, f"{error.detail}: {asked}. genq serves {served}."))
         reply.headers.update(error.headers or {})
         return reply
     return failure(error)

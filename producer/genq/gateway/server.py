@@ -1,6 +1,7 @@
 """Runs the gateway until a signal stops it."""
 
 import logging
+import math
 import signal
 import sys
 
@@ -24,5 +25,5 @@ def serve(endpoint: Endpoint, settings: GatewaySettings) -> None:
         log_config=None,
         access_log=False,  # It would show query strings, where some clients put their key.
         timeout_keep_alive=_IDLE_CONNECTION,
-        timeout_graceful_shutdown=settings.grace,
+        timeout_graceful_shutdown=math.ceil(settings.grace),
     )

@@ -12,7 +12,7 @@ class GatewaySettings:
     model: str | None = None
     extra_models: tuple[str, ...] = ()
     keep_alive: float = 10
-    grace: int = 25  # Within the 30 s that Kubernetes allows by default.
+    grace: float = 25  # Within the 30 s that Kubernetes allows by default.
 
     def __post_init__(self) -> None:
         if not self.api_key and not is_loopback(self.host):

@@ -17,6 +17,8 @@ def read_sampling(body: ChatBody | CompletionBody, passed_on: dict[str, Any]) ->
     if unknown := passed_on.keys() - Sampling.model_fields.keys():
         name = min(unknown)[:100]
         raise ApiError(400, f"genq does not support the parameter {name!r}.", code="unknown_parameter", param=name)
+    if "prompt_logprobs" in passed_on:
+        raise invalid("prompt_logprobs", "to score a prompt, ask for a completion with echo and logprobs")
     respelt: dict[str, Any] = {"max_tokens": _max_tokens(body), "typical_p": body.typical_p}
     fields = passed_on | respelt | {"logprobs": _logprobs(body)}
     for name, (floor, instead) in _FLOORS.items():

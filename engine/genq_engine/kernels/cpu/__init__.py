@@ -44,6 +44,9 @@ class CpuKernels(Kernels):
         x, residual = elementwise.embed(table.contiguous(), batch.token_ids, self.activation_dtype)
         return batch.embed(x), residual
 
+    def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        return x if len(batch.logit_rows) == len(x) else super().logit_rows(x, batch)  # Indexing cannot be recorded.
+
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         return elementwise.add_norm(x.contiguous(), residual, norm)
 

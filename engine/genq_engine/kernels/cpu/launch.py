@@ -5,7 +5,9 @@ run in turn within one parallel region, without the GIL.
 """
 
 import struct
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from numba.np.ufunc.parallel import threading_layer
 
 from genq_engine.kernels.cpu.compiler import cached, routine
 from genq_engine.kernels.cpu.simd import types
@@ -96,4 +99,12 @@ def _run(packed: bytes, commands: int, threads: int) -> None:
             _work_through(words, commands, counters, threads)
 
 
-run: Callable[[bytes, int, int], None] = cached(partial(numba.njit, parallel=True, nogil=True), _run, "run")
+_compiled_run = cached(partial(numba.njit, parallel=True, nogil=True), _run, "run")
+numba.get_num_threads()  # Makes it choose its threads.
+# Without the system's OpenMP, numba uses threads of its own, which abort the process if two engines call at once.
+_turn = threading.Lock() if threading_layer() == "workqueue" else nullcontext()
+
+
+def run(packed: bytes, commands: int, threads: int) -> None:
+    with _turn:
+        _compiled_run(packed, commands, threads)
