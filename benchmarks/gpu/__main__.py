@@ -2,10 +2,14 @@
 
 import argparse
 import multiprocessing
+import os
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -53,8 +57,13 @@ def _run_tests(plan: Plan) -> int:
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
     """In a process that then ends, and so gives the card's memory back."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply_async(function, arguments).get(PATIENCE)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        child = pool.submit(os.getpid).result()
+        try:
+            return pool.submit(function, *arguments).result(PATIENCE)
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)  # It would wait for any thread that was left running.
 
 
 def _time_shape(plan: Plan, name: str) -> str:

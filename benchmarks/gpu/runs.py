@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import workloads
 from benchmarks.cancel import _Trial
@@ -75,7 +75,10 @@ def time_transformers(plan: Plan, folder: str, patience: float) -> float | None:
     """Its continuous batching's seconds for the batch, or None if more than `patience`. Its thread is left running."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(plan.device)
     settings = {name: value for name, value in SAMPLING.items() if value}
-    manager = model.init_continuous_batching(GenerationConfig(do_sample=True, eos_token_id=-1, **settings))
+    # Left to itself on a CPU, its cache takes most of the machine's memory.
+    sizes = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=256) if plan.is_dry else None
+    sampling = GenerationConfig(do_sample=True, eos_token_id=-1, **settings)
+    manager = model.init_continuous_batching(sampling, continuous_batching_config=sizes)
     manager.warmup()
     manager.start()
 

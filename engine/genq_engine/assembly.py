@@ -43,5 +43,5 @@ def assemble(settings: EngineSettings) -> tuple[Checkpoint, Scheduler[Job], Runn
         scheduler = Scheduler[Job](
             pool, sizes.max_jobs, sizes.chunk_size, sizes.max_scored, deep_context(weights, decoder.layers)
         )
-        runner = Runner(decoder, kernels, pool.size, checkpoint.vocabulary)
+        runner = Runner(decoder, kernels, pool.size, checkpoint.vocabulary, sizes.max_jobs)
         return checkpoint, scheduler, runner, sizes

@@ -47,7 +47,7 @@ def run_worst_step(decoder: Decoder, kernels: Kernels, checkpoint: Checkpoint, s
     The cache is a single block, which every token shares. The runner is returned since it holds the graphs.
     """
     vocabulary, context, jobs = checkpoint.vocabulary, checkpoint.max_context, sizes.max_jobs
-    runner, table = Runner(decoder, kernels, 1, vocabulary), [0] * -(-context // kernels.block_size)
+    runner, table = Runner(decoder, kernels, 1, vocabulary, jobs), [0] * -(-context // kernels.block_size)
     spans, scored = [Span([0], 0, [0], 1)] * 2 * jobs, min(sizes.max_scored, sizes.chunk_size)
     for first in range(0, sizes.chunk_size, context):
         length = min(context, sizes.chunk_size - first)

@@ -20,12 +20,15 @@ from genq_engine.scheduling.sequence import Sequence
 from genq_engine.text.vocabulary import Vocabulary
 from genq_engine.turn import Choice, Turn, Work
 from genq_protocol import JobFailed
+from genq_protocol.limits import MAX_TOP_LOGPROBS
+
+_MOST_DOWNLOADED = 2 * (2 + MAX_TOP_LOGPROBS)  # For one job: its draw, and an id and a value for it and each rival.
 
 
 class Runner:
     """With the usual settings, only `collect` waits for the device."""
 
-    def __init__(self, decoder: Decoder, kernels: Kernels, blocks: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, decoder: Decoder, kernels: Kernels, blocks: int, vocabulary: Vocabulary, max_jobs: int) -> None:
         self.decoder = decoder
         self.kernels = kernels
         self.caches = [kernels.new_cache(layer, blocks) for layer in decoder.layers]
@@ -34,6 +37,10 @@ class Runner:
         self._sampler = Sampler(kernels)
         self._scorer = Scorer(kernels, vocabulary)
         self._threads = torch.get_num_threads()
+        # A step's download has been read by the time that the next one begins.
+        self._pinned = torch.empty(
+            max_jobs * _MOST_DOWNLOADED, dtype=torch.float32, pin_memory=kernels.device.type == "cuda"
+        )
         self._warm_up()
 
     def pack(self, chunks: list[Chunk[Job]], drafts: dict[Job, list[int]], in_flight: Choice | None = None) -> Work:
@@ -63,10 +70,10 @@ class Runner:
                 self._score_prompt(turn, logits[turn.first_row : turn.row])
         asked = _ask_chains([turn for turn in turns if turn.draws])
         if not asked:
-            return Choice(turns, [], None, Download([]))
+            return Choice(turns, [], None, Download([], self._pinned))
         drawing = [turn for turn, _ in asked]
         tables = self._draw(logits, drawing, [row for _, row in asked])
-        return Choice(turns, drawing, tables[0], Download(tables))
+        return Choice(turns, drawing, tables[0], Download(tables, self._pinned))
 
     def collect(self, choice: Choice) -> None:
         """Fills in the turns."""

@@ -33,12 +33,13 @@ def upload_together(arrays: list[np.ndarray], device: torch.device) -> list[Tens
 class Download:
     """Float32 tensors on their way to the host, in one copy."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], pinned: Tensor) -> None:
+        """`pinned` must outlive it: once a card has failed, freeing such memory aborts the process."""
         self._tensors = tensors
         self._arrived: torch.cuda.Event | None = None
         if tensors and tensors[0].device.type == "cuda":
             joined = torch.cat([tensor.flatten() for tensor in tensors])
-            host = torch.empty(len(joined), dtype=joined.dtype, pin_memory=True).copy_(joined, non_blocking=True)
+            host = pinned[: len(joined)].copy_(joined, non_blocking=True)
             parts = host.split([tensor.numel() for tensor in tensors])
             self._tensors = [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
             self._arrived = torch.cuda.Event()

@@ -50,8 +50,9 @@ def with_graphs(forward: Forward, kernels: Kernels, limits: StepLimits, recorder
     # Each size is tried, since a mixture of experts may be computed in another way for more tokens.
     every_size = (PaddedBatch(size, tables) for size in sizes)
     padded = list(takewhile(lambda each: not recorder.waits_for_card(partial(forward, each.batch)), every_size))
-    # It fills a bucket, so that its products are rounded in the same way with and without a graph.
-    trial = Batch.pack([Span([1, 2], 0, [0], 2)], kernels.block_size, kernels.device)
+    # It fills a bucket, so that most of its products are rounded in the same way with and without a graph.
+    # Its first token has no logits, so that a mix-up of rows shows.
+    trial = Batch.pack([Span([1, 2], 0, [0], 1)], kernels.block_size, kernels.device)
     if len(padded) < 2:
         reason = "its forward pass reads values back from the card"
     elif is_close((graphs := Graphs(forward, padded, recorder))(trial), forward(trial)):
