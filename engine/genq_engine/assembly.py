@@ -27,10 +27,11 @@ from genq_engine.settings import EngineSettings
 def assemble(settings: EngineSettings) -> tuple[Checkpoint, Scheduler[Job], Runner, Sizes]:
     device = choose_device(settings.device)
     use_device(device)
-    torch.set_num_threads(settings.threads or default_threads())
+    torch.set_num_threads(threads := settings.threads or default_threads())
     with explained(settings.model, settings.revision):
         checkpoint, model = load_checkpoint(settings, device)
         kernels = choose_kernels(device, model.dtype)
+        kernels.use_threads(threads)  # Starting numba sets OpenMP's count back to every core.
         weights = model.num_parameters(exclude_embeddings=True)
         decoder = build_decoder(model, kernels, checkpoint.max_context)
         if checkpoint.images:

@@ -45,7 +45,7 @@ def test_ctrl_c_ends_run_and_its_private_server(spawn, tiny):
     children = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(signal.SIGINT)
     out, err = process.communicate()
-    assert (process.returncode, out[-1:], err.count(b"\n")) == (130, b"\n", 1)
+    assert (process.returncode, out[-1:], err.count(b"\n")) == (130, b"\n", 1), err.decode()
     assert b"was cancelled" in err and not any(child.is_running() for child in children)
 
 

@@ -1,6 +1,9 @@
 """Cancelling, the cache and limits, on the engine alone."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -127,3 +130,14 @@ def test_threads_stay_within_a_containers_cpu_limit(tmp_path, monkeypatch, files
     monkeypatch.setattr(hardware, "CGROUP", tmp_path)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     assert hardware.default_threads() == threads
+
+
+def test_the_first_engine_in_a_process_keeps_to_its_threads(tiny):
+    program = f"""
+import torch
+from tests.support.engines import generate, greedy, load
+generate(load({str(tiny)!r}, threads=1), "Hi", greedy(2))
+print(torch.get_num_threads())
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=Path(__file__).parents[2])
+    assert ran.stdout == b"1\n"

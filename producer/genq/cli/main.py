@@ -1,7 +1,5 @@
 """Finds and runs a subcommand. They mount through entry points, so the client never imports the worker."""
 
-import atexit
-import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,7 +17,6 @@ from genq_protocol.errors import describe
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Collecting every module on the way out is a tenth of a short command's time.
     app = make_app(sys.argv[1:])
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write what the locale has no code for.
