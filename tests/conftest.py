@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import signal
 
 import pytest
 
@@ -15,6 +16,12 @@ from tests.support.chats import save_chat_model  # noqa: E402
 from tests.support.fleet import MODEL, Fleet, RawRedis  # noqa: E402
 from tests.support.models import save_tiny  # noqa: E402
 from tests.support.servers import RedisServer  # noqa: E402
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_reaches_commands():
+    """A shell starts a background job with SIGINT ignored, and the commands under test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
