@@ -63,13 +63,13 @@ end
 
 local claims, left_for_others = {}, false
 
--- Returns 'empty' if the queue has nothing more for us, 'full' or 'courtesy'.
+-- Returns whether the queue has nothing more for us, so that a less urgent one may be tried.
 local function fill(offer)
     local key, passed_over, has_its_share = KEY.queue .. offer.queue, 0, false
-    if redis.call('EXISTS', key) == 0 then return 'empty' end
+    if redis.call('EXISTS', key) == 0 then return true end
     local share, fingerprints = survey(offer.queue)
     for _ = 1, LOOK_AHEAD do
-        if #claims >= offer.jobs or offer.prefill_tokens <= 0 then return 'full' end
+        if #claims >= offer.jobs or offer.prefill_tokens <= 0 then return false end
         local id = redis.call('LINDEX', key, passed_over)
         if not id then break end
         local job = settle(id)
@@ -87,10 +87,10 @@ local function fill(offer)
         else
             local size = number(job.size)
             -- A prompt that looks too long for us is taken at once, so that it fails and holds up nobody.
-            if size > offer.cache_tokens and size < call.longest and running + #claims > 0 then return 'full' end
+            if size > offer.cache_tokens and size < call.longest and running + #claims > 0 then return false end
             if number(job.suspicion) >= call.suspect_at then  -- It comes by itself, to be run alone.
                 if #claims == 0 and call.can_try then claims[1] = take(job, true) end
-                return 'full'
+                return false
             end
             claims[#claims + 1] = take(job)
             offer.with_images = offer.with_images - (job.images and 1 or 0)
@@ -98,10 +98,10 @@ local function fill(offer)
             offer.prefill_tokens = offer.prefill_tokens - size
         end
     end
-    return has_its_share and 'courtesy' or 'empty'
+    return not has_its_share
 end
 
 for _, offer in ipairs(call.offers) do
-    if fill(offer) ~= 'empty' or #claims > 0 then break end
+    if not fill(offer) or #claims > 0 then break end
 end
 return {left_for_others and 1 or 0, claims}
