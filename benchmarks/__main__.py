@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 
 from benchmarks import machine, report
 from benchmarks.errors import BenchmarkError
-from benchmarks.options import THROUGH_REDIS, parse
+from benchmarks.options import INTERFACES, THROUGH_REDIS, parse
 from benchmarks.runner import run_rounds
 from benchmarks.targets.base import Target
 from benchmarks.targets.peer import PeerTarget
@@ -53,7 +53,7 @@ def _open_targets(options: Namespace, stack: ExitStack) -> Iterator[Target]:
         for feature in [None, *options.features]:
             yield ClientTarget(options.redis_url, options.model, feature)
     for name in options.targets:
-        if name in ("sync", "gateway", "batch-file", "cli", "embedded"):
+        if name in INTERFACES and name != "genq":
             yield from _open_interface(name, options, stack)
     for name, speculation in [("engine", options.speculation), ("no-speculation", False)]:
         if name in options.targets:

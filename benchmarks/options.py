@@ -9,7 +9,8 @@ from benchmarks.workloads import TEXT_WORKLOADS, WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THROUGH_REDIS = ("genq", "sync", "gateway", "batch-file", "cli")
-TARGETS = (*THROUGH_REDIS, "embedded", "engine", "no-speculation", "transformers")
+INTERFACES = (*THROUGH_REDIS, "embedded")
+TARGETS = (*INTERFACES, "engine", "no-speculation", "transformers")
 DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -69,6 +70,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("each target and peer needs a name of its own")
     if not names and not set(options.workloads) <= {"cancel", "latency"}:
         parser.error("nothing to time: give --targets or --peer")
+    if options.features and not set(options.targets) & set(INTERFACES) - {"cli"}:
+        parser.error("--features needs a target that is one of genq's interfaces, other than cli")
     options.speculation = not TEXT_WORKLOADS.keys().isdisjoint(options.workloads)
     if options.speculation and not TEXT_WORKLOADS.keys() >= set(options.workloads):
         parser.error("edit and prose run with speculation and the others without, so time them in separate runs")
