@@ -68,7 +68,7 @@ class Engine:
     @property
     def longest_job(self) -> int:
         """The most tokens that a prompt and its answer may add up to."""
-        return self._intake.longest
+        return min(self._intake.capacity.size)
 
     def prepare(
         self,

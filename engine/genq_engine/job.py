@@ -2,8 +2,10 @@
 
 from collections import abc
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
+from genq_engine.capacity import Size
 from genq_engine.constraints.constraint import Constraint
 from genq_engine.sampling.chain import Chain, Row
 from genq_engine.sampling.sampler import Drawn
@@ -23,6 +25,7 @@ class Progress(NamedTuple):
     token_ids: abc.Sequence[int] = ()
     mirostat_mu: float | None = None
     prompt_logprobs: int = 0  # How many entries.
+    prompt_time: datetime | None = None
 
 
 @dataclass(slots=True)
@@ -51,6 +54,8 @@ class Job(Schedulable):
     sampling: Sampling  # With every default filled in.
     prompt_tokens: int
     max_tokens: int
+    needs_to_go_on: Size | None  # Past `max_tokens`, if that is this engine's limit and not the request's.
+    prompt_time: datetime  # What the chat template takes for the date and time, on every worker.
     stop_ids: frozenset[int]
     chain: Chain
     constraint: Constraint | None

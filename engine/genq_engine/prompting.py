@@ -1,5 +1,6 @@
 """Turns a prompt of any form into the tokens that the model reads."""
 
+from datetime import datetime
 from typing import NamedTuple, cast
 
 from genq_engine.chat.history import fit_calls
@@ -23,7 +24,7 @@ class Prompter:
         self._checkpoint = checkpoint
         self._encoder = PromptEncoder(checkpoint.tokenizer, longest)
 
-    def encode(self, prompt: AnyPrompt, request: Request) -> Prompted:
+    def encode(self, prompt: AnyPrompt, request: Request, prompt_time: datetime) -> Prompted:
         """`request` gives the cache scope, and a chat its tools and `think`."""
         if isinstance(prompt, str):
             return Prompted(Sequence(self._encoder.encode(prompt), request.cache_scope))

@@ -1,5 +1,6 @@
 """What a job's stream carries. A job's log is its events, and all else about its run follows from them."""
 
+from datetime import datetime
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
@@ -68,6 +69,7 @@ class Started(_Event):
     sampling: UsedSampling
     prompt_tokens: int
     revision: str | None = None
+    prompt_time: datetime | None = None  # The date and time that a chat template was given. A resume keeps it.
 
 
 class Prefill(_Event):

@@ -7,7 +7,7 @@ from genq_engine import Job, Progress, Update
 from genq_engine.job import Ending
 from genq_protocol import End, Event, JobFailed, Prefill, Result, Sampling, Started, Usage
 from genq_protocol.events import Error, Sampled, parse_event
-from genq_protocol.result import logprobs_in, sampled_ids
+from genq_protocol.result import last_start, logprobs_in, sampled_ids
 from genq_protocol.store import layout, records
 from genq_worker.unsent import Unsent
 
@@ -70,7 +70,13 @@ class Assignment:
     @property
     def progress(self) -> Progress:
         states = [event.mirostat_mu for event in self.log if isinstance(event, Sampled) and event.token_ids]
-        return Progress(sampled_ids(self.log), states[-1] if states else None, len(logprobs_in(self.log, Prefill)))
+        started = last_start(self.log)
+        return Progress(
+            sampled_ids(self.log),
+            states[-1] if states else None,
+            len(logprobs_in(self.log, Prefill)),
+            started.prompt_time if started else None,
+        )
 
     @property
     def has_output(self) -> bool:
@@ -94,6 +100,7 @@ class Assignment:
             sampling=job.sampling,
             prompt_tokens=job.prompt_tokens,
             revision=revision,
+            prompt_time=job.prompt_time,
         )
 
     def absorb(self, update: Update) -> None:

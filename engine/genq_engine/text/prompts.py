@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from genq_protocol import JobFailed
+from genq_engine.capacity import Size, TooLong
 
 _SLICE = 2**17
 
@@ -25,11 +25,11 @@ class PromptEncoder:
         counted = 0
         for start in range(0, len(text) - _SLICE, _SLICE):
             counted += len(self._tokenize(text[start : start + _SLICE], False))
-            if counted > 2 * self._longest:  # The margin covers tokens that a cut splits.
-                raise JobFailed(
-                    "prompt_too_long",
+            if counted // 2 > self._longest:  # The margin covers tokens that a cut splits.
+                raise TooLong(
                     f"The prompt is too long: it has about {counted} tokens in its first {start + _SLICE} "
                     f"characters, and the worker has room for {self._longest}.",
+                    Size(counted // 2, counted // 2),
                 )
         return self._tokenize(text, add_special_tokens)
 

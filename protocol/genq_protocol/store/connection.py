@@ -57,8 +57,11 @@ class Endpoint:
 class Store:
     """Belongs to one event loop. It connects on first use."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float | None = None) -> None:
+        """`timeout` is the seconds of silence after which a call fails, in place of the URL's."""
+        timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout} if timeout else {}
         pool = endpoint.open_pool(
+            **timeouts,
             max_connections=_MOST_CONNECTIONS,
             timeout=None,
             decode_responses=False,
