@@ -56,6 +56,7 @@ def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Che
     guards.check_tokenizer(tokenizer)
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
+    tokenizer.model_type = config.model_type
     loaded: Any = (AutoModelForImageTextToText if vision_family else AutoModelForCausalLM).from_pretrained(
         settings.model,
         dtype=getattr(torch, settings.dtype) if settings.dtype else _default_dtype(config, device),
