@@ -54,7 +54,7 @@ class Answer(Response):
         except asyncio.CancelledError:  # Only the server does this, when its grace is over.
             outcome = await give(failure(ApiError(503, "The gateway is stopping. Ask again.", code="gateway_stopping")))
         except Exception as error:
-            outcome = await give(failure(error))
+            outcome = await give(failure(self._call.reworded(error)))
         log.info("%s %s after %.2f s", self._job_id, outcome, time.monotonic() - began)
 
     async def _whole(self) -> Reply:

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-from pydantic_core import from_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -20,9 +19,9 @@ from genq.gateway.access import Guard
 from genq.gateway.answer import Answer
 from genq.gateway.jobs import Jobs
 from genq.gateway.replies import Reply, failure
+from genq.gateway.request_body import read_call
 from genq.gateway.settings import GatewaySettings
-from genq.openai_api import CHAT, COMPLETIONS, ApiError, parse_call
-from genq_protocol.limits import MAX_REQUEST_BYTES
+from genq.openai_api import CHAT, COMPLETIONS, ApiError
 from genq_protocol.store import Endpoint
 
 _REDIS_PATIENCE = 5  # For the whole question, its wait for a connection included.
@@ -64,7 +63,7 @@ class _Api:
             await self._jobs.settle(_LAST_CANCELS)
 
     async def generate(self, url: str, request: Request) -> Response:
-        call = parse_call(url, await _read_json(request), model=self._settings.model)
+        call = await read_call(url, request, self._settings.model)
         await self._check_model(call.model)
         return Answer(call, self._jobs, self._client.store, self._settings.keep_alive)
 
@@ -106,18 +105,6 @@ class _Api:
 
 def _model_entry(name: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": 0, "owned_by": "genq"}
-
-
-async def _read_json(request: Request) -> object:
-    body = bytearray()
-    async for part in request.stream():  # Starlette's own limit answers in plain text, which clients cannot read.
-        body += part
-        if len(body) > MAX_REQUEST_BYTES:
-            raise ApiError(413, f"The body may be at most {MAX_REQUEST_BYTES} bytes.")
-    try:
-        return from_json(body)
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from None
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

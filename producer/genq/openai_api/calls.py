@@ -41,6 +41,10 @@ class Call:
     def echoes(self) -> bool:
         return isinstance(self.body, CompletionBody) and self.body.echo
 
+    def reworded(self, error: Exception) -> Exception:
+        """The error of one of this call's jobs, as its caller should read it."""
+        return error
+
 
 def parse_call(url: str, given: object, **defaults: Any) -> Call:
     """`defaults` are fields of `Request`, such as `model`. Raises `ApiError` or `ValueError` for a bad body."""
