@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -15,8 +14,7 @@ from redis.commands.core import AsyncScript
 from rq.utils import now, utcformat
 
 from genq_protocol.errors import RedisRefused, RedisUnavailable
-from genq_protocol.request import DEFAULT_RESULT_TTL
-from genq_protocol.store import layout
+from genq_protocol.store import layout, scripts
 from genq_protocol.store.subscriptions import Subscriptions
 
 DEFAULT_REDIS_URL = "redis://localhost:6379/0"
@@ -85,7 +83,7 @@ class Store:
         if self._loop is not asyncio.get_running_loop():
             raise RuntimeError("An AsyncClient works in one event loop only. Make a new one in this loop.")
         if script not in self._scripts:
-            self._scripts[script] = self._redis.register_script(self._source(script))
+            self._scripts[script] = self._redis.register_script(scripts.source(script, self.channels))
         call = json.dumps(arguments | {"stamp": utcformat(now())}, separators=(",", ":"))
         # redis-py can swallow a cancellation, so the command runs in a task that the caller's never reaches.
         command = asyncio.ensure_future(self._scripts[script](args=[call, *blobs]))
@@ -121,21 +119,3 @@ class Store:
         self._in_flight.discard(command)
         if not command.cancelled():
             command.exception()  # Its caller may have gone.
-
-    def _source(self, script: str) -> str:
-        lua = files(__package__) / "lua"
-        if script == "server":
-            return (lua / "server.lua").read_text()
-        constants = {
-            "KEY": _lua_table(layout.KEYS),
-            "CHANNEL": _lua_table(self.channels),
-            "QUEUE_PREFIX": json.dumps(layout.QUEUE_PREFIX),
-            "FORMAT": layout.FORMAT,
-            "DEFAULT_TTL": DEFAULT_RESULT_TTL * 1000,
-        }
-        header = "".join(f"local {name} = {value}\n" for name, value in constants.items())
-        return header + "\n".join((lua / f"{name}.lua").read_text() for name in ("job", "affinity", script))
-
-
-def _lua_table(strings: dict[str, str]) -> str:
-    return "{" + ", ".join(f"{name} = {json.dumps(value)}" for name, value in strings.items()) + "}"

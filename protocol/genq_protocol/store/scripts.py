@@ -1,0 +1,26 @@
+"""Puts together the source of each Lua script."""
+
+import json
+from importlib.resources import files
+
+from genq_protocol.request import DEFAULT_RESULT_TTL
+from genq_protocol.store import layout
+
+
+def source(script: str, channels: dict[str, str]) -> str:
+    lua = files(__package__) / "lua"
+    if script == "server":
+        return (lua / "server.lua").read_text()
+    constants = {
+        "KEY": _lua_table(layout.KEYS),
+        "CHANNEL": _lua_table(channels),
+        "QUEUE_PREFIX": json.dumps(layout.QUEUE_PREFIX),
+        "FORMAT": layout.FORMAT,
+        "DEFAULT_TTL": DEFAULT_RESULT_TTL * 1000,
+    }
+    header = "".join(f"local {name} = {value}\n" for name, value in constants.items())
+    return header + "\n".join((lua / f"{name}.lua").read_text() for name in ("job", "affinity", script))
+
+
+def _lua_table(strings: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{name} = {json.dumps(value)}" for name, value in strings.items()) + "}"
