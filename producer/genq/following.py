@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from genq.inspecting import not_found, read_statuses
 from genq.outages import RETRY_DELAY, outlast
 from genq_protocol import End, Event, JobConflict, JobFailed, RedisUnavailable, Result, Sampling
-from genq_protocol.events import parse_event
+from genq_protocol.events import UnknownEvent, parse_event
 from genq_protocol.store import Store, layout, records
 from genq_protocol.store.bell import Bell
 
@@ -20,6 +20,7 @@ _SHORTEST_CALL = 1.0  # Even `timeout=0` gives Redis this long to answer.
 _POLL_INTERVAL = 0.5
 _POLLS_PER_SECOND = 500  # For the whole client, however many jobs it follows.
 _MOST_UNREAD = 256
+_ENDED = ("finished", "failed", "cancelled", None)  # None is the status of a job that does not exist.
 
 
 class StoredLog(NamedTuple):
@@ -134,7 +135,8 @@ class _Cursor:
                 self.hear("", None)
                 break
             if event.seq > self._seq:
-                events.append(event)
+                if not isinstance(event, UnknownEvent):
+                    events.append(event)
                 self._seq, self._last_entry = event.seq, entry
                 if isinstance(event, End):
                     self.ended = True
@@ -187,7 +189,7 @@ async def as_ended(store: Store, ids: Iterable[str], timeout: float | None) -> A
 
     async def ended_among(ids: list[str]) -> list[str]:
         statuses = await waiter.patiently(lambda: read_statuses(store, ids))
-        return [id for id, status in zip(ids, statuses, strict=True) if status not in ("queued", "running")]
+        return [id for id, status in zip(ids, statuses, strict=True) if status in _ENDED]
 
     with store.subscriptions.listen([prefix + job_id for job_id in waiting], hear):
         next_poll = 0.0

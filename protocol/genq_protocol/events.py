@@ -107,7 +107,7 @@ class End(Sampled):
     """The last event. It has either a `finish_reason` or an `error`."""
 
     type: Literal["end"] = "end"
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | str | None = None  # A newer worker may have more reasons.
     error: Error | None = None
     usage: Usage
 
@@ -118,13 +118,31 @@ class End(Sampled):
         return self
 
 
+class UnknownEvent(_Event):
+    """An event from a newer worker, of a type that this genq does not know. Readers skip it, but count its seq."""
+
+    type: str
+    elapsed: float = 0.0
+
+
 Event = Started | Prefill | Reasoning | Content | ToolCalled | End
+LogEntry = Event | UnknownEvent
 
 _EVENT = TypeAdapter[Event](Annotated[Event, Field(discriminator="type")])
 
 
-def parse_event(entry: bytes) -> Event:
+def parse_event(entry: bytes) -> LogEntry:
+    """Raises `JobFailed` if the entry is damaged."""
     try:
-        return _EVENT.validate_json(entry)
+        return _parse_any_type(entry)
     except ValidationError:  # Its message would quote the answer.
         raise JobFailed("internal_error", "The job's log has an entry that this genq cannot read.") from None
+
+
+def _parse_any_type(entry: bytes) -> LogEntry:
+    try:
+        return _EVENT.validate_json(entry)
+    except ValidationError as error:
+        if error.errors(include_input=False)[0]["type"] != "union_tag_invalid":
+            raise
+    return UnknownEvent.model_validate_json(entry)

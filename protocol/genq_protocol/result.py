@@ -9,8 +9,8 @@ from genq_protocol.errors import JobFailed
 from genq_protocol.events import (
     Content,
     End,
-    Event,
     FinishReason,
+    LogEntry,
     Logprob,
     Prefill,
     Reasoning,
@@ -44,7 +44,7 @@ class Result(Output):
     token_ids: list[int]
     logprobs: list[Logprob] | None
     prompt_logprobs: list[Logprob] | None
-    finish_reason: FinishReason
+    finish_reason: FinishReason | str  # A newer worker may have more reasons.
     usage: Usage
     timings: Timings
     sampling: UsedSampling
@@ -66,7 +66,7 @@ class Result(Output):
         return model.model_validate_json(self.text)
 
     @classmethod
-    def from_log(cls, log: Sequence[Event], model: str, asked: Sampling) -> Self:
+    def from_log(cls, log: Sequence[LogEntry], model: str, asked: Sampling) -> Self:
         """Sum up the whole log of an ended job. Raises `JobFailed` if that is how it ended."""
         end = log[-1]
         assert isinstance(end, End)
@@ -99,20 +99,20 @@ def raise_if_failed(end: End) -> None:
         raise JobFailed(end.error.code, end.error.message)
 
 
-def last_start(log: Sequence[Event]) -> Started | None:
+def last_start(log: Sequence[LogEntry]) -> Started | None:
     return next((event for event in reversed(log) if isinstance(event, Started)), None)
 
 
-def sampled_ids(log: Sequence[Event]) -> list[int]:
+def sampled_ids(log: Sequence[LogEntry]) -> list[int]:
     return [token for event in log if isinstance(event, Sampled) for token in event.token_ids]
 
 
-def logprobs_in(log: Sequence[Event], kind: type[Prefill | Sampled]) -> list[Logprob]:
+def logprobs_in(log: Sequence[LogEntry], kind: type[Prefill | Sampled]) -> list[Logprob]:
     return [entry for event in log if isinstance(event, kind) for entry in event.logprobs or ()]
 
 
-def _timings(log: Sequence[Event]) -> Timings:
-    queue = log[0].elapsed
+def _timings(log: Sequence[LogEntry]) -> Timings:
+    queue = next(event.elapsed for event in log if isinstance(event, Started))
     first = next((event.elapsed for event in log if isinstance(event, Sampled) and event.token_ids), None)
     if first is None:
         return Timings(queue=queue)

@@ -9,7 +9,7 @@ from genq.cli.exits import Exit, Stop
 from genq.cli.progress import ProgressLine
 from genq.cli.terminal import note, show, show_json
 from genq.client import Job
-from genq_protocol import Content, End, Event, FinishReason, JobFailed, Reasoning, ToolCall, ToolCalled
+from genq_protocol import Content, End, Event, JobFailed, Reasoning, ToolCall, ToolCalled
 
 Form = Literal["text", "events", "nothing"]
 
@@ -100,7 +100,7 @@ def _failed(job: Job, code: str, message: str) -> Stop:
     return Stop(Exit.FAILED, f"Job {job.id} failed with {code}: {message}{hint}")
 
 
-def _check_reason(job: Job, reason: FinishReason | None) -> None:
+def _check_reason(job: Job, reason: str | None) -> None:
     if reason == "cancelled":
         raise Stop(Exit.CANCELLED, f"Job {job.id} was cancelled.")
     if reason == "timeout":

@@ -7,7 +7,7 @@ from typing import Any
 from genq.openai_api.calls import Call
 from genq.openai_api.errors import ApiError
 from genq.openai_api.logprobs import chat_logprobs, completion_logprobs, offsets_in, running_offsets
-from genq_protocol import FinishReason, Logprob, Request, Result, Usage
+from genq_protocol import Logprob, Request, Result, Usage
 
 
 def response_body(call: Call, results: Sequence[Result], response_id: str) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def envelope(call: Call, response_id: str, streamed: bool) -> dict[str, Any]:
     return {"id": response_id, "object": kind, "created": int(time.time()), "model": call.model}
 
 
-def check_ran(finish_reason: FinishReason | None, has_started: bool) -> None:
+def check_ran(finish_reason: str | None, has_started: bool) -> None:
     if finish_reason == "timeout" and not has_started:
         raise ApiError(504, "No worker took the job within its queue_timeout.", code="queue_timeout")
 
