@@ -12,6 +12,7 @@ from genq.inspecting import list_workers
 from genq.outages import RETRY_DELAY
 from genq_protocol import JobConflict, Message, Priority, RedisUnavailable, Request, Sampling
 from genq_protocol.errors import RedisRefused
+from genq_protocol.request import ReasoningEffort
 from genq_protocol.store import Store, layout, records
 
 # Redis serves nobody else while a script runs, so one call carries only so much.
@@ -31,6 +32,8 @@ class RequestFields(TypedDict, total=False):
     messages: Sequence[Message | Mapping[str, Any]] | None
     sampling: Sampling | Mapping[str, Any]
     think: bool | None
+    reasoning_effort: ReasoningEffort | None
+    chat_template_kwargs: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     model: str | None

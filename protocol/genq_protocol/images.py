@@ -19,7 +19,7 @@ def image_part(data: bytes) -> dict[str, Any]:
 
 class ImageUrl(Input):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"  # OpenAI's clients send it. It changes nothing.
+    detail: Literal["auto", "low", "high", "original"] = "auto"  # OpenAI's clients send it. It changes nothing.
 
     @field_validator("url")
     @classmethod

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, AliasChoices, Discriminator, Field, Tag, mo
 from genq_protocol.images import ImageUrl
 from genq_protocol.limits import MAX_IMAGES, MAX_MESSAGES, MAX_PROMPT_IDS
 from genq_protocol.schema import Input, Name, Text, TokenId
-from genq_protocol.tools import ToolCall
+from genq_protocol.tools import EarlierCall
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Message(Input):
     content: _Content | None = None
     name: Name | None = None
     reasoning_content: Text | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[ToolCall] | None = Field(default=None, max_length=MAX_MESSAGES)
+    tool_calls: list[EarlierCall] | None = Field(default=None, max_length=MAX_MESSAGES)
     tool_call_id: Text | None = None
 
     @model_validator(mode="before")

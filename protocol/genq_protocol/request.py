@@ -1,14 +1,14 @@
 """What a producer asks for."""
 
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from genq_protocol.limits import MAX_TOOLS
 from genq_protocol.prompts import Message, Messages, Prompt, as_chat, images_in
 from genq_protocol.sampling import Sampling
-from genq_protocol.schema import Input, Name
-from genq_protocol.tools import NamedTool, Tool, ToolChoice, tool_name
+from genq_protocol.schema import Input, JsonObject, Name
+from genq_protocol.tools import AllowedTools, NamedTool, Tool, ToolChoice, tool_name
 
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
@@ -22,6 +22,25 @@ Seconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
 JOB_ID = r"[A-Za-z0-9_-]{1,128}"
 JobId = Annotated[str, Field(pattern=f"^{JOB_ID}$")]
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# A template gets these from genq, the tokenizer or Jinja.
+_RESERVED_VARIABLES = {
+    *("messages", "conversation", "tools", "chat_template", "tokenize"),
+    *("add_generation_prompt", "continue_final_message"),
+    *("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"),
+    *("strftime_now", "raise_exception", "range", "dict", "namespace", "cycler", "joiner", "lipsum", "self"),
+}
+
+
+def _check_variables(variables: dict[str, Any]) -> dict[str, Any] | None:
+    if reserved := sorted(variables.keys() & _RESERVED_VARIABLES):
+        raise ValueError(f"{reserved[0]} is set by genq, and cannot be given here")
+    return variables or None
+
+
+_TemplateVariables = Annotated[JsonObject, AfterValidator(_check_variables)]
+
 
 class Request(Input):
     """One generation job. Give `prompt` (text or token ids) or `messages`."""
@@ -30,6 +49,8 @@ class Request(Input):
     messages: Messages | None = None
     sampling: Sampling = Sampling()
     think: bool | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    chat_template_kwargs: _TemplateVariables | None = None
     tools: list[Tool] | None = Field(default=None, max_length=MAX_TOOLS)
     tool_choice: ToolChoice = "auto"
     model: Name | None = None
@@ -62,6 +83,10 @@ class Request(Input):
             raise ValueError("give either prompt or messages, and not both")
         if self.messages is None and (self.think is not None or self.tools):
             raise ValueError("think and tools work through the chat template, so they need messages, not prompt")
+        if self.messages is None and (self.reasoning_effort or self.chat_template_kwargs):
+            raise ValueError(
+                "reasoning_effort and chat_template_kwargs go to the chat template, so they need messages, not prompt"
+            )
         return self
 
     @model_validator(mode="after")
@@ -69,7 +94,7 @@ class Request(Input):
         names = [tool_name(tool) for tool in self.tools or ()]
         if len(set(names)) < len(names):
             raise ValueError("tools: two have the same name")
-        if self.must_call and not self.callable_tools:
+        if (self.must_call and not names) or not self._chosen_names <= set(names):
             raise ValueError("tool_choice asks for a tool that is not in tools")
         if self.must_call and self.sampling.constraint:
             raise ValueError(f"tool_choice forces a call, so {self.sampling.constraint} would have no answer to shape")
@@ -81,7 +106,14 @@ class Request(Input):
 
     @property
     def must_call(self) -> bool:
+        if isinstance(self.tool_choice, AllowedTools):
+            return self.tool_choice.allowed_tools.mode == "required"
         return self.tool_choice not in ("auto", "none")
+
+    @property
+    def may_call_many(self) -> bool:
+        """A tool that is chosen by name is called once."""
+        return not isinstance(self.tool_choice, NamedTool)
 
     @property
     def offered_tools(self) -> list[Tool]:
@@ -90,6 +122,13 @@ class Request(Input):
 
     @property
     def callable_tools(self) -> list[Tool]:
-        if isinstance(self.tool_choice, NamedTool):
-            return [tool for tool in self.offered_tools if tool_name(tool) == self.tool_choice.function.name]
+        if chosen := self._chosen_names:
+            return [tool for tool in self.offered_tools if tool_name(tool) in chosen]
         return self.offered_tools
+
+    @property
+    def _chosen_names(self) -> set[str]:
+        """The tools that `tool_choice` names."""
+        if isinstance(self.tool_choice, AllowedTools):
+            return {tool.function.name for tool in self.tool_choice.allowed_tools.tools}
+        return {self.tool_choice.function.name} if isinstance(self.tool_choice, NamedTool) else set()

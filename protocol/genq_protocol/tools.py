@@ -3,9 +3,19 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+)
 
-from genq_protocol.limits import MAX_GRAMMAR_BYTES
+from genq_protocol.limits import MAX_GRAMMAR_BYTES, MAX_TOOLS
 from genq_protocol.schema import Input, JsonObject, Name, Output, Text, plain_json
 
 
@@ -43,9 +53,39 @@ class NamedTool(Input):
     function: _FunctionName
 
 
+class _ListedFunction(_FunctionName, extra="ignore"):
+    """Clients often list a tool's whole definition. Only its name counts."""
+
+
+class _ListedTool(Input):
+    type: Literal["function"] = "function"
+    function: _ListedFunction
+
+
+class _Allowed(Input):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_ListedTool] = Field(min_length=1, max_length=MAX_TOOLS)
+
+
+class AllowedTools(Input):
+    """The model is shown every tool, so the prompt's prefix stays cached, and may call only these."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
+def _form_of_choice(choice: object) -> str:
+    if isinstance(choice, str):
+        return "word"
+    kind = choice.get("type") if isinstance(choice, dict) else getattr(choice, "type", None)
+    return "allowed" if kind == "allowed_tools" else "named"
+
+
 ToolChoice = Annotated[
-    Annotated[Literal["auto", "none", "required"], Tag("word")] | Annotated[NamedTool, Tag("named")],
-    Discriminator(lambda choice: "word" if isinstance(choice, str) else "named"),
+    Annotated[Literal["auto", "none", "required"], Tag("word")]
+    | Annotated[NamedTool, Tag("named")]
+    | Annotated[AllowedTools, Tag("allowed")],
+    Discriminator(_form_of_choice),
     BeforeValidator(lambda choice: "auto" if choice is None else choice),
 ]
 
@@ -70,6 +110,30 @@ class ToolCall(Output):
     id: Text
     type: Literal["function"] = "function"
     function: FunctionCall
+
+
+class _BrokenFunctionCall(FunctionCall):
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _is_an_object(cls, given: object) -> object:
+        """Replaces the check of the same name: any text is kept as it was written."""
+        return given if isinstance(given, str) else json.dumps(plain_json({"": given})[""], ensure_ascii=False)
+
+
+class BrokenCall(ToolCall):
+    """A call in an earlier turn whose arguments are not a JSON object, usually because they were cut off."""
+
+    function: _BrokenFunctionCall
+
+
+def _whole_or_broken(given: object, as_whole: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return as_whole(given)
+    except ValidationError:
+        return BrokenCall.model_validate(given)
+
+
+EarlierCall = Annotated[ToolCall, WrapValidator(_whole_or_broken)]
 
 
 class FailedCall(Output):
