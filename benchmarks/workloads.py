@@ -102,9 +102,10 @@ def build(name: str, seed: int, round_number: int, model: str = "") -> Workload:
     rng = random.Random(f"{seed} {name} {round_number}")
     if name in WORKLOADS:
         return WORKLOADS[name](rng)
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast
 
-    tokenizer, ticket = AutoTokenizer.from_pretrained(model), rng.randrange(10**5, 10**6)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)  # AutoTokenizer does not follow tokenizer.json.
+    ticket = rng.randrange(10**5, 10**6)
 
     def encode(question: str, answer_begun: str = "") -> list[int]:
         chat = [{"role": "system", "content": f"Ticket {ticket}."}, {"role": "user", "content": question}]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from genq_engine import Progress
 from genq_engine.text.detokenizer import Detokenizer, special_tokens
@@ -30,7 +30,7 @@ def sentencepiece():
 TOKENIZERS = {
     "sentencepiece": sentencepiece,
     "bytes": lambda: byte_tokenizer().backend_tokenizer,
-    "smollm2": lambda: AutoTokenizer.from_pretrained(SMOL).backend_tokenizer,
+    "smollm2": lambda: PreTrainedTokenizerFast.from_pretrained(SMOL).backend_tokenizer,
 }
 
 

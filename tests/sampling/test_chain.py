@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from genq_engine.sampling.breakers import breakers_for
 from genq_engine.text.vocabulary import Vocabulary
@@ -117,7 +117,7 @@ def test_a_removed_token_does_not_count_in_later_stages():
 
 
 def test_breaker_strings_become_the_tokens_that_hold_or_begin_them():
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOL)
     vocabulary = Vocabulary(tokenizer, len(tokenizer), frozenset([2]))
     texts = tokenizer.batch_decode([[token_id] for token_id in range(len(tokenizer))])
 
@@ -157,7 +157,7 @@ def test_a_copy_is_checked_when_it_is_used(change):
 
 
 def test_breakers_that_thousands_of_tokens_begin_stay_small():
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOL)
     vocabulary = Vocabulary(tokenizer, len(tokenizer), frozenset([2]))
     breakers = breakers_for(tuple(f"s{n:020}" for n in range(16)), vocabulary)
     assert len(pickle.dumps(breakers)) < 2**20

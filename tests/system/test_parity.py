@@ -1,7 +1,7 @@
 """In float32, greedy tokens through Redis are those of transformers' `generate`."""
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from tests.support.engines import greedy, load, random_ids
 from tests.support.fleet import eventually
@@ -57,7 +57,7 @@ def check_every_way(client, fleet, model, prompts):
 
 @pytest.mark.parametrize("model", [SMOL, DISTILGPT2])
 def test_real_weights(client, fleet, model):
-    check_every_way(client, fleet, model, AutoTokenizer.from_pretrained(model)(TEXTS).input_ids)
+    check_every_way(client, fleet, model, PreTrainedTokenizerFast.from_pretrained(model)(TEXTS).input_ids)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -67,7 +67,7 @@ def test_tiny_models_of_each_family(client, fleet, tmp_path, family):
 
 
 def test_a_chat_is_templated_answered_and_decoded_as_transformers_does(client, fleet):
-    tokenizer, messages = AutoTokenizer.from_pretrained(SMOL), [{"role": "user", "content": "What is 2 + 2?"}]
+    tokenizer, messages = PreTrainedTokenizerFast.from_pretrained(SMOL), [{"role": "user", "content": "What is 2 + 2?"}]
     fleet.start(load(SMOL))
     first = client.submit(messages=messages, sampling={"temperature": 0}).result()
     Truth(SMOL).assert_greedy(

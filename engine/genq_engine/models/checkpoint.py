@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
-from transformers.utils.hub import cached_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from genq_engine.chat.formats import ReplyFormat, find_format
 from genq_engine.chat.template import ChatTemplate
 from genq_engine.hardware import check_weights_fit
 from genq_engine.models import guards
+from genq_engine.models.files import ModelFiles
 from genq_engine.models.general import ATTENTION_NAME
+from genq_engine.models.tokenizer import load_tokenizer
 from genq_engine.sampling.defaults import model_defaults
 from genq_engine.settings import EngineSettings
 from genq_engine.text.vocabulary import Vocabulary
@@ -41,21 +42,16 @@ class Checkpoint:
 
 
 def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Checkpoint, Any]:
-    config_file = Path(cached_file(settings.model, "config.json", revision=settings.revision) or "")
-    if not config_file.is_file():
+    files = ModelFiles.locate(settings.model, settings.revision)
+    if not (config_file := files.find("config.json")):
         raise ModelError("it has no config.json.")
-    # Naming the commit keeps the files together if the branch moves while they download.
-    revision = None if Path(settings.model).is_dir() else config_file.parent.name
-    source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    source = files.options
 
     config = AutoConfig.from_pretrained(settings.model, **source)
     vision_family = FAMILIES.get(config.model_type)
     guards.check_config(config.text_config if vision_family else config)
     max_context = guards.context_limit(config, settings.max_context)
-    tokenizer = AutoTokenizer.from_pretrained(settings.model, **source)
-    guards.check_tokenizer(tokenizer)
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
+    tokenizer, tokenizer_identity = load_tokenizer(files, config.get_text_config().vocab_size)
     tokenizer.model_type = config.model_type
     loaded: Any = (AutoModelForImageTextToText if vision_family else AutoModelForCausalLM).from_pretrained(
         settings.model,
@@ -69,7 +65,7 @@ def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Che
     model, report = loaded
     guards.check_weights(model, report)
     check_weights_fit(model, device)
-    fingerprint = _fingerprint(config_file, tokenizer, model)
+    fingerprint = _fingerprint(config_file, tokenizer_identity, model)
     tower = vision_family(model, tokenizer, settings.model, source) if vision_family else None
     model = tower.language_model if tower else model
 
@@ -90,7 +86,7 @@ def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Che
         max_context=max_context,
         eos_ids=eos_ids,
         sampling_defaults=model_defaults(generation),
-        revision=revision,
+        revision=files.revision,
         fingerprint=fingerprint,
     )
     # The weights are still only mapped from their files, so each goes from there to the device.
@@ -108,10 +104,10 @@ def _ids(one_or_many: int | list[int] | None) -> frozenset[int]:
     return frozenset([one_or_many] if isinstance(one_or_many, int) else one_or_many or ())
 
 
-def _fingerprint(config_file: Path, tokenizer: Any, model: Any) -> str:
+def _fingerprint(config_file: Path, tokenizer_identity: bytes, model: Any) -> str:
     """Training moves every value of a tensor it touches, so a sample of each tells weights apart."""
     digest = hashlib.sha256(config_file.read_bytes())
-    digest.update(repr((sorted(tokenizer.get_vocab().items()), tokenizer.chat_template)).encode())
+    digest.update(tokenizer_identity)
     for weight in model.parameters():
         sample = weight.detach().flatten()[:: weight.numel() // _SAMPLES_PER_TENSOR | 1]
         digest.update(sample.bfloat16().float().numpy().tobytes())

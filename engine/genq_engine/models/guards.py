@@ -29,11 +29,6 @@ def check_config(config: Any) -> None:
         raise ModelError(f"transformers' {model_class.__name__} cannot run over another attention function.")
 
 
-def check_tokenizer(tokenizer: Any) -> None:
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ModelError("it has no tokenizer.json, nor files that transformers can convert to one.")
-
-
 def check_weights(model: Any, report: dict[str, Any]) -> None:
     if misshapen := report["mismatched_keys"]:
         raise ModelError(f"its weight {min(misshapen)[0]} has another shape than its config says.")
