@@ -1,7 +1,6 @@
 """A real Redis that restarts, stalls, loses replies or writes, fills up, or is set up in other ways."""
 
 import os
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from genq_protocol.store import Endpoint
 from genq_worker import stepper
 from tests.support.engines import PATIENCE, generate, load
 from tests.support.fleet import MODEL, Fleet, eventually, wait_for_text
-from tests.support.servers import LossyProxy
+from tests.support.servers import LossyProxy, free_port
 
 LONG = Sampling(max_tokens=600, ignore_eos=True, seed=1)
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
@@ -204,11 +203,6 @@ def test_a_misspelt_url_option_is_named_and_its_value_is_not(tmp_path):
     with pytest.raises(ValueError, match="pasword") as refusal:
         Client(f"unix://{tmp_path}/nothing?pasword=s3cret")
     assert "s3cret" not in str(refusal.value)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""A redis-server to mistreat, and a proxy that loses its replies."""
+"""A redis-server to mistreat, a pair that fails over, and a proxy that loses its replies."""
 
 import asyncio
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,6 +13,7 @@ from redis import Redis, RedisError, exceptions
 
 from genq.loop_thread import LoopThread
 from tests.support.fleet import eventually
+from tests.support.proxy import Proxy
 
 
 class RedisServer(ExitStack):
@@ -84,6 +86,50 @@ class RedisServer(ExitStack):
             return True
         except RedisError:
             return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Pair(ExitStack):
+    """A primary and its replica behind one address, `url`."""
+
+    def __init__(self, program, *options):
+        super().__init__()
+        self._ports = {}
+        self.primary = self._start(program, options)
+        self.replica = self._start(program, options)
+        self.proxy = self.enter_context(Proxy(self.primary))
+        self.url = self.proxy.url
+        self.attach_replica()
+
+    def attach_replica(self):
+        self.replica.redis.replicaof("127.0.0.1", self._ports[self.primary])
+        self._wait_for_replica()
+
+    def swap_roles(self):
+        """A planned failover, which loses no write. It closes no connection and leaves the address where it is."""
+        self._wait_for_replica()
+        self.primary.redis.execute_command("FAILOVER")
+        self.primary, self.replica = self.replica, self.primary
+        eventually(lambda: self.replica.redis.info("replication")["master_failover_state"] == "no-failover")
+        assert self.primary.redis.info("replication")["role"] == "master"
+
+    def move_address(self):
+        self.proxy.move_to(self.primary)
+
+    def _start(self, program, options):
+        port = free_port()
+        network = "--bind", "127.0.0.1", "--port", str(port), "--repl-diskless-sync-delay", "0"
+        server = self.enter_context(RedisServer(program, *network, *options))
+        self._ports[server] = port
+        return server
+
+    def _wait_for_replica(self):
+        eventually(lambda: self.primary.redis.info("replication").get("slave0", {}).get("state") == "online")
+        eventually(lambda: self.replica.redis.info("replication")["master_link_status"] == "up")
 
 
 class LossyProxy(ExitStack):

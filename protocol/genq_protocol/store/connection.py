@@ -1,121 +1,133 @@
-"""Runs the Lua scripts over a few shared connections."""
+"""One connection to Redis. It fails on silence, never on the total time that a call takes."""
 
 import asyncio
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Self
-from urllib.parse import urlsplit
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
 
-from redis import AuthenticationError, OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
-from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
-from redis.asyncio.connection import parse_url
-from redis.commands.core import AsyncScript
-from rq.utils import now, utcformat
+from redis import RedisError
+from redis.asyncio.connection import DefaultParser
+from redis.exceptions import NoScriptError
 
-from genq_protocol.errors import RedisRefused, RedisUnavailable
-from genq_protocol.store import layout, scripts
-from genq_protocol.store.subscriptions import Subscriptions
+from genq_protocol.store.endpoint import Endpoint
+from genq_protocol.store.silence import SilenceTimer
 
-DEFAULT_REDIS_URL = "redis://localhost:6379/0"
-
-_MOST_CONNECTIONS = 5  # One listens, and the rest take turns at commands.
-_TIMEOUT = 5
+_PIECE_BYTES = 2**16
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    """Where Redis is. `label` is safe to show: it has no password."""
-
-    label: str
-    open_pool: Callable[..., ConnectionPool]
-
-    @classmethod
-    def from_url(cls, url: str) -> Self:
-        try:
-            parts: dict[str, Any] = dict(parse_url(url))
-            # An @ past the host is the tail of a password that held a raw /, ? or #.
-            valid = url.count("@") == urlsplit(url).netloc.count("@")
-        except (ValueError, AttributeError):  # Its message may quote part of a password.
-            valid = False
-        if not valid:
-            raise ValueError(
-                "The Redis URL is not valid. It should start with redis://, rediss:// or unix://, "
-                "and special characters in a password or a path should be percent-encoded."
-            )
-        label = parts.get("path") or f"{parts.get('host', 'localhost')}:{parts.get('port', 6379)}"
-        parts = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT} | parts
-        try:
-            BlockingConnectionPool(**parts).make_connection()  # It connects to nothing yet.
-        except (TypeError, RedisError) as error:
-            raise ValueError(f"The Redis URL has an option that is not valid: {error}") from None
-        return cls(label, lambda **required: BlockingConnectionPool(**parts | required))
+class Silence(RedisError):
+    """Nothing came from Redis for a whole timeout."""
 
 
-class Store:
-    """Belongs to one event loop. It connects on first use."""
+class _Parser(DefaultParser):  # type: ignore[misc, valid-type]
+    """Reports each piece of a reply as it arrives."""
 
-    def __init__(self, endpoint: Endpoint, timeout: float | None = None) -> None:
-        """`timeout` is the seconds of silence after which a call fails, in place of the URL's."""
-        timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout} if timeout else {}
-        pool = endpoint.open_pool(
-            **timeouts,
-            max_connections=_MOST_CONNECTIONS,
-            timeout=None,
+    def __init__(self, timer: SilenceTimer, socket_read_size: int) -> None:
+        super().__init__(socket_read_size)
+        self._timer = timer
+
+    async def read_from_socket(self) -> None:
+        await super().read_from_socket()
+        self._timer.note_received()
+
+
+class Connection:
+    """It starts closed, and can be opened again after each `close`."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._timer = SilenceTimer()
+        self._redis = endpoint.open_pool(
+            socket_timeout=None,  # redis-py's timeouts are on total time.
+            socket_connect_timeout=None,
+            parser_class=partial(_Parser, self._timer),
             decode_responses=False,
             protocol=2,
-        )
-        self.label = endpoint.label
-        self.channels = layout.channels(pool.connection_kwargs.get("db", 0))
-        self.ever_reached = False
-        self.closed = False
-        self._redis = Redis.from_pool(pool)
-        self.subscriptions = Subscriptions(self._redis)
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._scripts: dict[str, AsyncScript] = {}
-        self._in_flight: set[asyncio.Task[Any]] = set()
+        ).make_connection()
+        self._transport: asyncio.WriteTransport | None = None
+        self._script_hashes: dict[str, bytes] = {}
 
-    async def run(self, script: str, *blobs: bytes, **arguments: Any) -> Any:
-        """Run lua/<script>.lua, which sees `arguments` as `call` and `blobs` from ARGV[2] on."""
-        if self.closed:
-            raise RedisUnavailable("The client is closed.")
-        self._loop = self._loop or asyncio.get_running_loop()
-        if self._loop is not asyncio.get_running_loop():
-            raise RuntimeError("An AsyncClient works in one event loop only. Make a new one in this loop.")
-        if script not in self._scripts:
-            self._scripts[script] = self._redis.register_script(scripts.source(script, self.channels))
-        call = json.dumps(arguments | {"stamp": utcformat(now())}, separators=(",", ":"))
-        # redis-py can swallow a cancellation, so the command runs in a task that the caller's never reaches.
-        command = asyncio.ensure_future(self._scripts[script](args=[call, *blobs]))
-        self._in_flight.add(command)
-        command.add_done_callback(self._settled)
+    @property
+    def database(self) -> int:
+        return int(self._redis.db)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._redis.is_connected)
+
+    async def was_hung_up(self) -> bool:
+        """Whether the server has ended this open connection while it was idle."""
         try:
-            reply = await asyncio.shield(command)
-        except (RedisError, OSError) as error:
-            raise self._explained(error) from None
-        self.ever_reached = True
-        return reply
+            return bool(await self._redis.can_read())
+        except RedisError:
+            return True
+
+    async def open(self) -> None:
+        self._script_hashes.clear()  # This may be another server.
+        async with self.fail_on_silence(self._endpoint.connect_timeout):
+            await self._redis.connect()
+        writer = self._redis._writer
+        if isinstance(writer, asyncio.StreamWriter):  # fakeredis has no socket.
+            self._transport = writer.transport
+            _limit_unsent_bytes(writer.get_extra_info("socket"))
 
     async def close(self) -> None:
-        self.closed = True
-        await self.subscriptions.close()
-        await asyncio.gather(*self._in_flight, return_exceptions=True)
-        await self._redis.aclose()
+        self.abort()
+        await self._redis.disconnect(nowait=True)
 
-    def _explained(self, error: Exception) -> RedisUnavailable:
-        # A server that does not know a command quotes its arguments, and those of AUTH are the password.
-        reason = str(error).partition(", with args beginning with")[0]
-        if isinstance(error, OutOfMemoryError) or "OOM command not allowed" in reason:
-            return RedisRefused(f"Redis at {self.label} is out of memory. Raise its maxmemory, or delete some jobs.")
-        if isinstance(error, ReadOnlyError) or "read only replica" in reason:
-            return RedisRefused(f"Redis at {self.label} is a read-only replica. Use its primary.")
-        if isinstance(error, AuthenticationError):
-            reason += " The URL takes them as redis://user:password@host."
-        if isinstance(error, ResponseError | AuthenticationError):
-            return RedisRefused(f"Redis at {self.label} refused the call: {reason}")
-        return RedisUnavailable(f"Redis at {self.label} is unavailable: {reason}")
+    async def run_script(self, source: str, arguments: list[str | bytes]) -> Any:
+        async with self.fail_on_silence(self._endpoint.timeout):
+            if source in self._script_hashes:
+                with suppress(NoScriptError):  # After a SCRIPT FLUSH.
+                    return await self.call("EVALSHA", self._script_hashes[source], 0, *arguments)
+            # Loading comes first, so that a large call is not sent twice.
+            self._script_hashes[source] = await self.call("SCRIPT", "LOAD", source)
+            return await self.call("EVALSHA", self._script_hashes[source], 0, *arguments)
 
-    def _settled(self, command: asyncio.Task[Any]) -> None:
-        self._in_flight.discard(command)
-        if not command.cancelled():
-            command.exception()  # Its caller may have gone.
+    async def call(self, *command: str | bytes | int) -> Any:
+        await self.send(*command)
+        return await self.receive()
+
+    async def send(self, *command: str | bytes | int) -> None:
+        packed = b"".join(self._redis.pack_command(*command))
+        for start in range(0, len(packed), _PIECE_BYTES):
+            if not self.is_open:  # redis-py would quietly open another.
+                raise ConnectionResetError("The connection was closed.")
+            await self._redis.send_packed_command(packed[start : start + _PIECE_BYTES], check_health=False)
+            if len(packed) > _PIECE_BYTES:
+                self._timer.note_sent(_PIECE_BYTES)
+
+    async def receive(self) -> Any:
+        return await self._redis.read_response()
+
+    @asynccontextmanager
+    async def fail_on_silence(self, seconds: float) -> AsyncIterator[None]:
+        """Ends the block with `Silence` once no bytes have moved for this long."""
+        deadline = asyncio.timeout(None)
+
+        def give_up() -> None:
+            self.abort()
+            deadline.reschedule(0)
+
+        self._timer.start(seconds, give_up)
+        try:
+            async with deadline:
+                yield
+        except TimeoutError:
+            raise Silence(f"It did not answer for {seconds:g} s.") from None
+        finally:
+            self._timer.stop()
+
+    def abort(self) -> None:
+        """Cut the socket at once. An orderly close would wait for the other end, which may be gone."""
+        transport, self._transport = self._transport, None
+        if transport and not transport.is_closing():
+            transport.abort()
+
+
+def _limit_unsent_bytes(sock: socket.socket) -> None:
+    """Otherwise the kernel takes megabytes at once, and we cannot see them leave."""
+    with suppress(AttributeError, OSError):  # Not on Windows, nor on a unix socket, whose buffer is small.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * _PIECE_BYTES)

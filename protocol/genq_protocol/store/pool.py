@@ -1,0 +1,94 @@
+"""A few connections that calls take turns at."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from redis import RedisError, ResponseError
+
+from genq_protocol.store.connection import Connection, Silence
+from genq_protocol.store.endpoint import Endpoint
+from genq_protocol.store.failures import is_from_replica
+
+_SIZE = 4
+
+
+class Pool:
+    """What breaks one connection has usually broken its siblings, so they are all replaced together."""
+
+    def __init__(self, endpoint: Endpoint, on_broken: Callable[[], None]) -> None:
+        self._on_broken = on_broken
+        self._idle = [Connection(endpoint) for _ in range(_SIZE)]
+        self._turns = asyncio.Semaphore(_SIZE)
+        self._trusted: set[Connection] = set()  # Those that have been opened since the last fault.
+        self._outage: Exception | None = None  # Why a new connection failed, until some call succeeds.
+        self.database = self._idle[0].database
+
+    async def run_script(self, source: str, arguments: list[str | bytes]) -> Any:
+        """Waits for its turn with no time limit, since a long line says nothing about Redis."""
+        earlier_outage = self._outage
+        async with self._turns:
+            if self._outage and self._outage is not earlier_outage:
+                # Redis was found to be away while this call waited. The line must not spend a timeout on each call.
+                raise self._outage.with_traceback(None)
+            connection = self._take()
+            try:
+                reply = await self._run_on(connection, source, arguments)
+            finally:
+                if connection not in self._trusted:
+                    await connection.close()
+                self._idle.append(connection)
+        self._outage = None
+        return reply
+
+    async def drop_connections(self) -> None:
+        """Close the idle ones now, and the others when their calls end."""
+        self._trusted.clear()
+        for connection in list(self._idle):
+            await connection.close()
+
+    def _take(self) -> Connection:
+        """The open ones go in rotation, so that one which leads to a demoted primary is soon found out."""
+        connection = next((each for each in self._idle if each.is_open), self._idle[0])
+        self._idle.remove(connection)
+        return connection
+
+    async def _run_on(self, connection: Connection, source: str, arguments: list[str | bytes]) -> Any:
+        if connection.is_open and await connection.was_hung_up():
+            await self._discard(connection)
+        if connection.is_open:
+            try:
+                return await self._attempt(connection, source, arguments)
+            except RedisError as error:
+                # After a failover, the address may already lead to the new primary.
+                if not is_from_replica(error):
+                    raise
+        await self._open(connection)
+        try:
+            return await self._attempt(connection, source, arguments)
+        except RedisError as error:
+            if isinstance(error, Silence) or is_from_replica(error):
+                self._outage = error
+            raise
+
+    async def _open(self, connection: Connection) -> None:
+        try:
+            await connection.open()
+        except (RedisError, OSError) as error:
+            self._outage = error
+            raise
+        self._trusted.add(connection)
+
+    async def _attempt(self, connection: Connection, source: str, arguments: list[str | bytes]) -> Any:
+        try:
+            return await connection.run_script(source, arguments)
+        except (RedisError, OSError) as error:
+            if is_from_replica(error) or not isinstance(error, ResponseError):
+                await self._discard(connection)
+            raise
+
+    async def _discard(self, connection: Connection) -> None:
+        await connection.close()
+        if connection in self._trusted:  # Otherwise its siblings have been replaced already.
+            await self.drop_connections()
+            self._on_broken()

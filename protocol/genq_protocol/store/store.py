@@ -1,0 +1,70 @@
+"""Runs the Lua scripts over a few shared connections."""
+
+import asyncio
+import json
+from dataclasses import replace
+from typing import Any
+
+from redis import RedisError
+from rq.utils import now, utcformat
+
+from genq_protocol.errors import RedisUnavailable
+from genq_protocol.store import layout, scripts
+from genq_protocol.store.endpoint import Endpoint
+from genq_protocol.store.failures import explain
+from genq_protocol.store.pool import Pool
+from genq_protocol.store.subscriptions import Subscriptions
+
+
+class Store:
+    """Belongs to one event loop. It connects on first use."""
+
+    def __init__(self, endpoint: Endpoint, timeout: float | None = None) -> None:
+        """`timeout` is the seconds of silence after which a call fails, in place of the URL's."""
+        if timeout:
+            endpoint = replace(endpoint, timeout=timeout, connect_timeout=timeout)
+        self._pool = Pool(endpoint, on_broken=self._resubscribe)
+        self.subscriptions = Subscriptions(endpoint, on_silence=self._pool.drop_connections)
+        self.label = endpoint.label
+        self.channels = layout.channels(self._pool.database)
+        self.ever_reached = False
+        self.closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._sources: dict[str, str] = {}
+        self._in_flight: set[asyncio.Task[Any]] = set()
+
+    async def run(self, script: str, *blobs: bytes, **arguments: Any) -> Any:
+        """Run lua/<script>.lua, which sees `arguments` as `call` and `blobs` from ARGV[2] on."""
+        if self.closed:
+            raise RedisUnavailable("The client is closed.")
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise RuntimeError("An AsyncClient works in one event loop only. Make a new one in this loop.")
+        if script not in self._sources:
+            self._sources[script] = scripts.source(script, self.channels)
+        call = json.dumps(arguments | {"stamp": utcformat(now())}, separators=(",", ":"))
+        # The command runs on if its caller is cancelled. So its connection stays usable, or is found to be dead.
+        command = asyncio.ensure_future(self._pool.run_script(self._sources[script], [call, *blobs]))
+        self._in_flight.add(command)
+        command.add_done_callback(self._settled)
+        try:
+            reply = await asyncio.shield(command)
+        except (RedisError, OSError) as error:
+            raise explain(error, self.label, self.ever_reached) from None
+        self.ever_reached = True
+        return reply
+
+    async def close(self) -> None:
+        self.closed = True
+        await self.subscriptions.close()
+        await asyncio.gather(*self._in_flight, return_exceptions=True)
+        await self._pool.drop_connections()
+        await asyncio.sleep(0)  # The loop closes the sockets on its next turn.
+
+    def _resubscribe(self) -> None:
+        self.subscriptions.reconnect()
+
+    def _settled(self, command: asyncio.Task[Any]) -> None:
+        self._in_flight.discard(command)
+        if not command.cancelled():
+            command.exception()  # Its caller may have gone.
