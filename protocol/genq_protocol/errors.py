@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 ErrorCode = Literal[
     "invalid_request",
@@ -22,6 +23,8 @@ ErrorCode = Literal[
     "log_lost",
     "internal_error",
 ]
+
+_LONGEST_QUOTE = 300
 
 
 class GenqError(Exception):
@@ -68,7 +71,18 @@ class ModelError(GenqError):
 def describe(error: ValidationError) -> str:
     """One line that names each wrong field, and quotes no value."""
     problems = []
-    for problem in error.errors()[:5]:
-        what = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"].removeprefix("Value error, ")
-        problems.append(": ".join(filter(None, [".".join(map(str, problem["loc"])), what])))
+    for problem in error.errors(include_url=False, include_context=False)[:5]:
+        place = ".".join(shortened(str(step)) for step in problem["loc"])
+        problems.append(": ".join(filter(None, [place, what_is_wrong(problem)])))
     return "; ".join(problems)
+
+
+def what_is_wrong(problem: ErrorDetails) -> str:
+    if problem["type"] == "extra_forbidden":
+        return "unknown field"
+    return shortened(problem["msg"].removeprefix("Value error, "))
+
+
+def shortened(text: str) -> str:
+    """For a message that quotes a name from the input, which may be of any length."""
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."

@@ -7,6 +7,10 @@ MAX_JSON_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 2**10  # A schema, regex or grammar, and each tool.
 MAX_TOOLS = 512
 
+# In a gateway's body or a batch's row. They are counted before it is parsed, and bound the memory that parsing takes.
+MAX_JSON_VALUES = 5_000_000  # Room for a prompt and a negative prompt of the most ids.
+MAX_JSON_ITEMS = 1_000_000  # Strings, keys, objects and arrays.
+
 MAX_STOPS = 128
 MAX_STOP_LENGTH = 1000
 MAX_BREAKERS = 64

@@ -4,16 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from genq_protocol.limits import MAX_TOP_LOGPROBS
+from genq.openai_api.errors import invalid
+from genq_protocol.limits import MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
 from genq_protocol.request import JobId
-from genq_protocol.schema import Input
+from genq_protocol.schema import Name
 
 MOST_SAMPLES = 128
 
 # Clients send these as a matter of course, and an answer is still right without them.
 _IGNORED = {
-    *("user", "store", "metadata", "service_tier", "safety_identifier", "prediction", "verbosity"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("store", "metadata", "service_tier", "prediction", "verbosity"),
+    *("prompt_cache_retention", "prompt_cache_options", "cache_control"),
     *("cache_prompt", "id_slot", "n_keep", "timings_per_token"),  # llama.cpp's.
 }
 _TopN = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -23,8 +24,14 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class _JsonSchema(BaseModel):
+class _JsonSchema(BaseModel, extra="allow"):
     shape: dict[str, Any] | None = Field(default=None, alias="schema")
+
+    @property
+    def is_only_a_name(self) -> bool:
+        """OpenAI lets the schema be left out. Any other key suggests a schema that was put in the wrong place."""
+        keys = (self.model_extra or {}).keys()
+        return "name" in keys and keys <= {"name", "description", "strict"}
 
 
 class _ResponseFormat(_JsonSchema):
@@ -35,14 +42,11 @@ class _ResponseFormat(_JsonSchema):
 
     @property
     def constraint(self) -> dict[str, Any] | None:
-        shape = (self.json_schema or self).shape
-        if self.type == "json_schema" and shape is None:
-            raise ValueError("response_format: the type json_schema needs json_schema.schema")
+        holder = self.json_schema or self
+        shape = holder.shape
+        if self.type == "json_schema" and shape is None and not holder.is_only_a_name:
+            raise invalid("response_format", "the type json_schema needs json_schema.schema")
         return None if self.type == "text" else {"type": "object"} if shape is None else shape
-
-
-class _TemplateOptions(Input):
-    enable_thinking: bool | None = None
 
 
 class Body(BaseModel):
@@ -58,27 +62,29 @@ class Body(BaseModel):
     n_predict: int | None = None
     n_probs: _TopN = 0
     typical_p: float | None = Field(default=None, validation_alias=AliasChoices("typical_p", "typ_p"))
+    cache_scope: Name | None = None
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
 
     @model_validator(mode="before")
     @classmethod
-    def _without_blanks(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            raise ValueError("the body is not a JSON object")
+    def _without_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
         return {name: value for name, value in kept.items() if value != "" or name == "prompt"}
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]] = Field(fail_fast=True)
-    tools: Any = None
+    messages: list[dict[str, Any]] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: _TopN = 0
     think: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: _TemplateOptions = _TemplateOptions()
-    modalities: list[Literal["text"]] = []
+    reasoning_effort: Any = None
+    chat_template_kwargs: Any = None
+    modalities: list[Literal["text"]] = Field(default=[], fail_fast=True)
 
 
 class CompletionBody(Body):

@@ -4,17 +4,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from genq.openai_api.bodies import ChatBody, CompletionBody
+from genq.openai_api.cache_scope import cache_scope
 from genq.openai_api.errors import ApiError, invalid
+from genq.openai_api.messages import read_messages, read_tools
 from genq.openai_api.settings import for_sample, read_sampling
-from genq_protocol import Message, Request, Sampling
+from genq.openai_api.wording import body_error, job_error, sent_fields
+from genq_protocol import JobFailed, Request, Sampling
 from genq_protocol.limits import MAX_REQUEST_BYTES
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 MOST_CHOICES = 2048
 
-_JOB_FIELDS = ("model", "priority", "timeout", "queue_timeout", "cache_scope")
+_JOB_FIELDS = ("model", "priority", "timeout", "queue_timeout")
+_REQUEST = TypeAdapter(Request)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Call:
     body: ChatBody | CompletionBody
     model: str
     requests: list[Request]
+    sent: frozenset[str]  # The names of the body's fields.
 
     @property
     def is_chat(self) -> bool:
@@ -43,64 +50,78 @@ class Call:
 
     def reworded(self, error: Exception) -> Exception:
         """The error of one of this call's jobs, as its caller should read it."""
-        return error
+        return job_error(error, self.sent) if isinstance(error, JobFailed) else error
 
 
 def parse_call(url: str, given: object, **defaults: Any) -> Call:
-    """`defaults` are fields of `Request`, such as `model`. Raises `ApiError` or `ValueError` for a bad body."""
+    """`defaults` are fields of `Request`, such as `model`. Raises `ApiError` for a bad body."""
     if url not in (CHAT, COMPLETIONS):
         raise ApiError(404, f"genq serves only {CHAT} and {COMPLETIONS}.", code="unknown_url")
-    body = ChatBody.model_validate(given) if url == CHAT else CompletionBody.model_validate(given)
-    passed_on = dict(body.model_extra or {})
-    shared = defaults | {name: passed_on.pop(name) for name in _JOB_FIELDS if name in passed_on}
-    if not shared.get("model"):
-        raise invalid("model", "give the name of a model")
-    sampling = read_sampling(body, passed_on)
+    if not isinstance(given, dict):
+        raise ApiError(400, "The body is not a JSON object.")
+    try:
+        body = ChatBody.model_validate(given) if url == CHAT else CompletionBody.model_validate(given)
+        passed_on = dict(body.model_extra or {})
+        shared = defaults | {name: passed_on.pop(name) for name in _JOB_FIELDS if name in passed_on}
+        if not shared.get("model"):
+            raise invalid("model", "give the name of a model")
+        requests = _requests(body, shared | {"cache_scope": cache_scope(body)}, read_sampling(body, passed_on))
+    except ValidationError as error:
+        raise body_error(error, given) from None
+    return Call(body, shared["model"], requests, sent_fields(given))
+
+
+def _requests(body: ChatBody | CompletionBody, shared: dict[str, Any], sampling: Sampling) -> list[Request]:
     requests: list[Request] = []
     size = 0
-    for fields in [_chat(body, sampling)] if isinstance(body, ChatBody) else _completions(body, sampling):
-        request = Request.model_validate(shared | fields)
-        size += body.n * len(request.model_dump_json(exclude_defaults=True))
+    prompts = [_chat(body, shared, sampling)] if isinstance(body, ChatBody) else _completions(body, shared, sampling)
+    for request in prompts:
+        size += body.n * len(_REQUEST.dump_json(request, exclude_defaults=True))
         if size > MAX_REQUEST_BYTES:  # Each choice is stored whole, so a small body can ask for a lot.
             raise ApiError(413, f"The choices' requests come to more than {MAX_REQUEST_BYTES} bytes together.")
         requests += (request.model_copy(update={"sampling": for_sample(request.sampling, i)}) for i in range(body.n))
-    return Call(body, shared["model"], requests)
+    return requests
 
 
-def _chat(body: ChatBody, sampling: Sampling) -> dict[str, Any]:
-    if body.response_format and body.tool_choice not in (None, "auto", "none"):
+def _chat(body: ChatBody, shared: dict[str, Any], sampling: Sampling) -> Request:
+    if body.response_format and _forces_a_call(body.tool_choice):
         sampling = sampling.model_copy(update={"json_schema": None})  # A forced call leaves no answer to shape.
-    by_effort = None if body.reasoning_effort is None else body.reasoning_effort not in ("none", "minimal")
-    switches = (body.think, body.chat_template_kwargs.enable_thinking, by_effort)
-    return {
-        "messages": list(map(_message, body.messages)),
+    fields = {
+        "messages": read_messages(body.messages),
         "sampling": sampling,
-        "think": next((switch for switch in switches if switch is not None), None),
-        "tools": body.tools or None,
+        "think": body.think,
+        "reasoning_effort": body.reasoning_effort,
+        "chat_template_kwargs": body.chat_template_kwargs,
+        "tools": read_tools(body.tools),
         "tool_choice": body.tool_choice,
     }
+    return Request.model_validate(shared | fields)
 
 
-def _message(given: dict[str, Any]) -> dict[str, Any]:
-    """Clients send back whatever their SDK put in a reply, such as `refusal` and `parsed`."""
-    message = {name: given[name] for name in Message.model_fields if given.get(name) is not None}
-    message["reasoning_content"] = given.get("reasoning_content") or given.get("reasoning")
-    if given.get("role") == "developer":
-        message["role"] = "system"
-    if given.get("role") == "assistant":
-        message.setdefault("content", "")
-    return message
+def _forces_a_call(tool_choice: Any) -> bool:
+    match tool_choice:
+        case {"type": "allowed_tools", "allowed_tools": dict(allowed)}:
+            return allowed.get("mode") == "required"
+    return tool_choice not in (None, "auto", "none")
 
 
-def _completions(body: CompletionBody, sampling: Sampling) -> Iterator[dict[str, Any]]:
+def _completions(body: CompletionBody, shared: dict[str, Any], sampling: Sampling) -> Iterator[Request]:
     if body.best_of > body.n:
-        raise invalid("best_of", "genq does not rank samples. Ask for n of them, with logprobs")
+        raise invalid("best_of", "genq does not rank samples, so it cannot draw more than it returns")
     is_many = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
     prompts = body.prompt if is_many else [body.prompt]
     if len(prompts) * body.n > MOST_CHOICES:
-        raise invalid("prompt", f"the number of prompts times n may be at most {MOST_CHOICES}")
+        raise invalid("prompt", f"a call may have at most {MOST_CHOICES} choices, over all of its prompts")
     for prompt in prompts:
         # Only a worker has the tokenizer, so the text of token ids comes back with their scores.
         is_scored = body.echo and (sampling.logprobs is not None or not isinstance(prompt, str))
         scores = {"prompt_logprobs": (sampling.logprobs or 0) if is_scored else None}
-        yield {"prompt": prompt, "sampling": sampling.model_copy(update=scores)}
+        if not _is_text_or_ids(prompt):
+            raise invalid("prompt", "give a text, a list of token ids, or a list of either")
+        request = Request.model_validate(shared | {"prompt": prompt})
+        # Validating the settings along with each prompt would give each a copy of their lists.
+        yield request.model_copy(update={"sampling": sampling.model_copy(update=scores)})
+
+
+def _is_text_or_ids(prompt: object) -> bool:
+    return isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(id, int) for id in prompt[:1]))

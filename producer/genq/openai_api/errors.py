@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from genq_protocol import GenqError, JobConflict, JobFailed, JobNotFound, RedisUnavailable
-from genq_protocol.errors import describe
+from genq_protocol.errors import describe, shortened
 
 # OpenAI's clients send a request again after a 5xx, so only what may go better next time gets one.
 _OUR_FAULT = {"non_finite_logits", "model_changed", "worker_lost", "log_lost", "internal_error"}
@@ -19,23 +19,25 @@ class ApiError(GenqError):
         self.param = param
 
 
-def invalid(param: str, problem: str) -> ApiError:
-    return ApiError(400, f"{param}: {problem}", param=param)
+def invalid(place: str, problem: str) -> ApiError:
+    """`place` is a field of the body, or a path into one, such as `messages.0.content`."""
+    place = shortened(place)
+    return ApiError(400, f"{place}: {problem}", param=place.partition(".")[0])
 
 
 def error_response(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body. An error that genq does not know is a 500 that quotes nothing."""
-    known = _as_api_error(error)
+    known = as_api_error(error)
     kind = "server_error" if known.status >= 500 else "invalid_request_error"
     return known.status, {"error": {"message": str(known), "type": kind, "param": known.param, "code": known.code}}
 
 
-def _as_api_error(error: Exception) -> ApiError:
+def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
         case ValidationError():
-            return ApiError(400, describe(error), param=next(map(str, error.errors()[0]["loc"]), None))
+            return ApiError(400, describe(error))
         case ValueError():
             return ApiError(400, str(error))
         case JobFailed(code="prompt_too_long"):

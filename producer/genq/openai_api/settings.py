@@ -27,8 +27,9 @@ def read_sampling(body: ChatBody | CompletionBody, passed_on: dict[str, Any]) ->
     if isinstance(fields.get("stop"), list):
         fields["stop"] = [stop for stop in fields["stop"] if stop != ""]
     schema = body.response_format.constraint if body.response_format else None
-    if schema is not None and fields.setdefault("json_schema", schema) is not schema:
-        raise invalid("response_format", "give this or json_schema, and not both")
+    _check_agreement(fields, has_format=schema is not None)
+    if schema is not None:
+        fields["json_schema"] = schema
     if fields.get("frequency_penalty") or fields.get("presence_penalty"):
         fields = {"penalize_prompt": False, "repeat_last_n": -1} | fields
     return Sampling.model_validate(fields)
@@ -40,6 +41,17 @@ def for_sample(sampling: Sampling, index: int) -> Sampling:
         return sampling
     digest = blake2b(f"{sampling.seed} {index}".encode(), digest_size=6).digest()
     return sampling.model_copy(update={"seed": int.from_bytes(digest)})
+
+
+def _check_agreement(fields: dict[str, Any], has_format: bool) -> None:
+    """`Sampling` checks these too, but its messages name fields that the caller may not have sent."""
+    constraints = ["response_format"] if has_format else []
+    constraints += (name for name in ("json_schema", "regex", "grammar") if name in fields)
+    if len(constraints) > 1:
+        raise invalid(constraints[0], f"give this or {constraints[1]}, and not both")
+    least, most = fields.get("min_tokens"), fields["max_tokens"]
+    if isinstance(least, int) and most is not None and least > most:
+        raise invalid("min_tokens", f"it is more than the answer's limit of {most} tokens")
 
 
 def _max_tokens(body: Body) -> int | None:

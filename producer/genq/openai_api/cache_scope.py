@@ -1,0 +1,29 @@
+"""Keeps end users out of each other's cached prompts. Otherwise `cached_tokens` lets one guess another's prompt."""
+
+import hashlib
+import json
+from typing import Any
+
+from genq.openai_api.bodies import Body
+
+_DERIVED = "genq:"
+
+
+def cache_scope(body: Body) -> str | None:
+    """None is the cache that is shared by all who name nobody."""
+    if body.cache_scope and body.cache_scope.startswith(_DERIVED):
+        return _derive("scope", [body.cache_scope])  # So that no scope that is given can equal a user's.
+    if body.cache_scope is not None:
+        return body.cache_scope
+    # Some applications put their own name in one of the two fields, so both count.
+    names = [name for name in (body.user, body.safety_identifier) if name is not None]
+    if names:
+        return _derive("user", names[:1] if names[0] == names[-1] else names)
+    if body.prompt_cache_key is not None:  # OpenAI's successor to `user`, for caching.
+        return _derive("key", [body.prompt_cache_key])
+    return None
+
+
+def _derive(kind: str, names: list[Any]) -> str:
+    """A hash, so that a name may be of any length, and is never stored."""
+    return f"{_DERIVED}{kind}:{hashlib.sha256(json.dumps(names).encode()).hexdigest()}"
