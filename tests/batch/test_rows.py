@@ -211,7 +211,7 @@ def test_the_window_grows_with_the_fleet_that_serves_it_and_is_bounded_in_bytes(
 
         window = Window(None)
         window.fit_to([worker(MODEL), worker(MODEL), worker("another")])
-        one = read_row(Entry(1, "key", 1, None), Line.parse(1, json.dumps({"prompt": prompt})), MODEL, "low")
+        one = read_row(Entry(1, "key", 1, None), Line.parse(1, json.dumps({"prompt": prompt}).encode()), MODEL, "low")
         while window.has_room:
             window.add(one.in_batch(f"g{len(window.rows)}"))
         return len(window.rows)

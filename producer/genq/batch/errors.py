@@ -15,6 +15,8 @@ PASSING_CODES = frozenset(
         "queue_timeout",
     }
 )
+# The row has a result too, but its constrained answer or forced call was cut off.
+INCOMPLETE = "incomplete"
 
 
 class Unusable(GenqError):

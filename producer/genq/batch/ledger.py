@@ -13,10 +13,14 @@ KEY = r"[0-9a-f]{32}-[0-9]+"
 _TABLES = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE rows (
-    place INTEGER PRIMARY KEY, key TEXT UNIQUE, said TEXT, line INTEGER, custom_id TEXT, model BLOB, text BLOB
+    place INTEGER PRIMARY KEY, key TEXT UNIQUE, said TEXT, line INTEGER, custom_id TEXT, model BLOB,
+    data BLOB, is_whole INTEGER
 );
 CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
-CREATE TABLE answers (place INTEGER PRIMARY KEY, start INTEGER, error BLOB);
+CREATE TABLE answers (
+    place INTEGER PRIMARY KEY, start INTEGER, error BLOB, is_cut_off INTEGER, prompt_tokens INTEGER,
+    completion_tokens INTEGER
+);
 """
 _UNANSWERED = "NOT EXISTS (SELECT 1 FROM answers WHERE answers.place = rows.place)"
 
@@ -28,10 +32,22 @@ class Entry(NamedTuple):
     custom_id: Any
 
 
+class Outcome(NamedTuple):
+    """What the summary counts of an answer."""
+
+    error: str | None  # Its message.
+    is_cut_off: bool
+    prompt_tokens: int
+    completion_tokens: int
+
+
 class Tally(NamedTuple):
     rows: int
     answered: int  # With a result or an error.
     errors: int
+    cut_off: int
+    prompt_tokens: int
+    completion_tokens: int
 
 
 class Ledger:
@@ -48,11 +64,11 @@ class Ledger:
     def add(self, lines: Iterable[Line]) -> None:
         for place, line in enumerate(lines, 1):
             self.has_openai_rows |= line.is_openai
-            said = _digest(line.text if line.problem else line.fields)
+            said = hashlib.sha256(line.data).hexdigest() if line.problem else _digest(line.fields)
             custom_id = f"row-{place}" if line.fields.get("custom_id") is None else line.fields["custom_id"]
             self._db.execute(
-                "INSERT INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?)",
-                [place, said, line.number, json.dumps(custom_id), _pack(line.model), _pack(line.text)],
+                "INSERT INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?, ?)",
+                [place, said, line.number, json.dumps(custom_id), _pack(line.model), line.data, line.is_whole],
             )
 
     def give_keys(self, default_model: str | None) -> None:
@@ -73,8 +89,9 @@ class Ledger:
         found = self._db.execute("SELECT place, key, line, custom_id FROM rows WHERE key = ?", [key]).fetchone()
         return _entry(*found) if found else None
 
-    def note_answer(self, entry: Entry, start: int, error: str | None) -> None:
-        self._db.execute("INSERT INTO answers VALUES (?, ?, ?)", [entry.place, start, _pack(error)])
+    def note_answer(self, entry: Entry, start: int, outcome: Outcome) -> None:
+        error, *counts = outcome
+        self._db.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", [entry.place, start, _pack(error), *counts])
 
     def move_answer(self, entry: Entry, start: int) -> None:
         self._db.execute("UPDATE answers SET start = ? WHERE place = ?", [start, entry.place])
@@ -83,23 +100,28 @@ class Ledger:
         return bool(self._one(f"SELECT 1 FROM rows WHERE key = ? AND {_UNANSWERED}", key))
 
     def waiting(self) -> Iterator[tuple[Entry, Line]]:
-        query = f"SELECT place, key, line, custom_id, text FROM rows WHERE {_UNANSWERED} ORDER BY place"
-        for *found, text in self._db.execute(query):
+        query = f"SELECT place, key, line, custom_id, data, is_whole FROM rows WHERE {_UNANSWERED} ORDER BY place"
+        for *found, data, is_whole in self._db.execute(query):
             entry = _entry(*found)
-            yield entry, Line.parse(entry.line, _unpack(text))
+            yield entry, Line.parse(entry.line, data, is_whole)
 
-    def answers(self) -> Iterator[tuple[Entry, int]]:
-        """Where each answer starts, in the input's order."""
-        query = "SELECT place, key, line, custom_id, start FROM answers JOIN rows USING (place) ORDER BY place"
-        return ((_entry(*found), start) for *found, start in self._db.execute(query))
+    def answers(self) -> Iterator[tuple[Entry, int, str | None]]:
+        """Where each answer starts, and its error's message, in the input's order."""
+        query = "SELECT place, key, line, custom_id, start, error FROM answers JOIN rows USING (place) ORDER BY place"
+        for *found, start, error in self._db.execute(query):
+            yield _entry(*found), start, None if error is None else _unpack(error)
 
     def first_errors(self, most: int) -> list[str]:
         query = "SELECT error FROM answers WHERE error NOT NULL ORDER BY place LIMIT ?"
         return [_unpack(error) for (error,) in self._db.execute(query, [most])]
 
     def tally(self) -> Tally:
-        query = "SELECT (SELECT count(*) FROM rows), count(*), count(error) FROM answers"
-        return Tally(*self._db.execute(query).fetchone())
+        query = """
+            SELECT (SELECT count(*) FROM rows), count(*), count(error),
+                total(is_cut_off), total(prompt_tokens), total(completion_tokens)
+            FROM answers
+        """
+        return Tally(*map(int, self._db.execute(query).fetchone()))
 
     def _one(self, query: str, *values: object) -> Any:
         return (self._db.execute(query, values).fetchone() or [None])[0]

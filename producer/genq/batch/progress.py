@@ -18,7 +18,7 @@ _ERRORS_SHOWN = 3
 class Progress:
     def __init__(self, at_start: Tally) -> None:
         self._at_start = at_start
-        self._rows, self._answered, self._errors = at_start
+        self._rows, self._answered, self._errors = at_start.rows, at_start.answered, at_start.errors
         self._began = self._logged = time.monotonic()
         self._bar = progress.Progress(
             progress.BarColumn(),
@@ -45,7 +45,7 @@ class Progress:
             note(f"{self._answered:,} of {self._rows:,} rows, {self._errors:,} with errors.")
 
     def sum_up(self, ledger: Ledger) -> None:
-        rows, answered, errors = ledger.tally()
+        rows, answered, errors, cut_off, prompt_tokens, completion_tokens = ledger.tally()
         for message in ledger.first_errors(_ERRORS_SHOWN):
             note(message)
         if errors > _ERRORS_SHOWN:
@@ -54,6 +54,8 @@ class Progress:
         left = f", {rows - answered:,} left for the next run" if answered < rows else ""
         now = f"{answered - self._at_start.answered:,} in {time.monotonic() - self._began:.1f} s"
         note(f"Of {rows:,} rows, {counts}{left}. This run wrote {now}.")
+        tokens = f"{prompt_tokens:,} prompt tokens and {completion_tokens:,} completion tokens"
+        note(f"In all, {cut_off:,} {'row was' if cut_off == 1 else 'rows were'} cut off, and the rows used {tokens}.")
 
 
 def busy(doing: str) -> AbstractContextManager[object]:

@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from genq.batch.completeness import why_incomplete
+from genq.batch.errors import INCOMPLETE
 from genq.batch.ledger import Entry
 from genq.batch.lines import Line
-from genq.openai_api import Call, error_response, parse_call, response_body
+from genq.batch.records import error_details
+from genq.json_size import measure_json
+from genq.openai_api import CHAT, COMPLETIONS, Call, error_response, parse_call, response_body
 from genq.openai_api.responses import check_ran
 from genq_protocol import JobFailed, Priority, Request, Result, Sampling
+from genq_protocol.errors import shortened
 
 Json = dict[str, Any]
 
@@ -18,7 +23,8 @@ class Row:
     entry: Entry
     requests: list[Request]
     call: Call | None  # For a row in OpenAI's form.
-    size: int  # About how many bytes its jobs take.
+    size: int  # About how many bytes its jobs take in Redis.
+    memory: int  # About how many its parsed values take in this process.
 
     @property
     def job_ids(self) -> list[str]:
@@ -39,11 +45,20 @@ class Row:
             if result.finish_reason == "cancelled":
                 raise JobFailed("cancelled", "The job was cancelled.")
         if not self.call:
-            (result,) = results
-            sampling = result.sampling.model_dump(mode="json", exclude_defaults=True)
-            return result.model_dump(mode="json", exclude={"sampling"}) | {"sampling": sampling}
+            return self._own_answer(*results)
         body = response_body(self.call, results, self.call.id_prefix + self.entry.key)
         return {"response": {"status_code": 200, "request_id": self.entry.key, "body": body}, "error": None}
+
+    def _own_answer(self, result: Result) -> Json:
+        sampling = result.sampling.model_dump(mode="json", exclude_defaults=True)
+        answer = result.model_dump(mode="json", exclude={"sampling"}) | {"sampling": sampling}
+        if problem := why_incomplete(self.requests[0], result):
+            return {"error": error_details(self.entry, INCOMPLETE, problem)} | answer
+        return answer
+
+    def reworded(self, error: Exception) -> Exception:
+        """A row in OpenAI's form gets a job's error as the gateway words it."""
+        return self.call.reworded(error) if self.call else error
 
 
 def read_row(entry: Entry, line: Line, model: str | None, priority: Priority) -> Row:
@@ -54,7 +69,7 @@ def read_row(entry: Entry, line: Line, model: str | None, priority: Priority) ->
     defaults = {"model": model, "priority": priority}
     call = _read_call(given, defaults) if line.is_openai else None
     requests = call.requests if call else [_read_request(given, defaults)]
-    return Row(entry, requests, call, len(line.text.encode()) * len(requests))
+    return Row(entry, requests, call, len(line.data) * len(requests), measure_json(line.data).memory)
 
 
 def key_in(job_id: str, group: str) -> str | None:
@@ -66,7 +81,7 @@ def failure(entry: Entry, error: Exception, as_openai: bool) -> Json:
     """The answer to a row that has no result."""
     described = error_response(error)[1]["error"]
     code = error.code if isinstance(error, JobFailed) and not as_openai else described["code"] or "invalid_request"
-    details = {"code": code, "message": f"line {entry.line}: {described['message']}", "line": entry.line}
+    details = error_details(entry, code, described["message"])
     return {"response": None, "error": details} if as_openai else {"error": details}
 
 
@@ -76,7 +91,7 @@ def _read_request(given: Json, defaults: Json) -> Request:
     if not isinstance(nested, dict):
         raise ValueError("sampling: give an object, or put its fields beside the prompt")
     if twice := nested.keys() & given.keys():
-        raise ValueError(f"{min(twice)}: it is both in sampling and beside it")
+        raise ValueError(f"{shortened(min(twice))}: it is both in sampling and beside it")
     request = Request.model_validate(defaults | fields | {"sampling": Sampling.model_validate(nested | given)})
     if not request.model:
         raise ValueError("model: name one in the row, or give --model")
@@ -85,10 +100,23 @@ def _read_request(given: Json, defaults: Json) -> Request:
 
 def _read_call(given: Json, defaults: Json) -> Call:
     if unknown := given.keys() - {"method", "url", "body"}:
-        raise ValueError(f"{min(unknown)}: a row in OpenAI's form has only custom_id, method, url and body")
+        raise ValueError(f"{shortened(min(unknown))}: a row in OpenAI's form has only custom_id, method, url and body")
     if str(given.get("method", "POST")).upper() != "POST":
         raise ValueError("method: it can only be POST")
-    call = parse_call(str(given.get("url")), given.get("body"), **defaults)
+    call = parse_call(_route(given), given.get("body"), **defaults)
     if call.body.stream:
         raise ValueError("stream: a batch's answers are written whole")
     return call
+
+
+def _route(given: Json) -> str:
+    """Providers differ in what comes before the route: `/v1`, nothing, a host, or the name of a deployment."""
+    url = str(given.get("url", "")).strip()
+    if not url:
+        body = given.get("body")
+        return COMPLETIONS if isinstance(body, dict) and "prompt" in body else CHAT
+    path = "/" + url.partition("?")[0].strip("/").lower()
+    for route in (CHAT, COMPLETIONS):
+        if path.endswith(route.removeprefix("/v1")):
+            return route
+    return url

@@ -166,7 +166,7 @@ class Runner:
             answer = row.answer([await self._client.handle(job_id).result() for job_id in row.job_ids])
         except (JobFailed, JobNotFound, ApiError) as error:
             if self._is_last_pass or not isinstance(error, JobNotFound):
-                self._sheet.fail(row.entry, error, bool(row.call))
+                self._sheet.fail(row.entry, row.reworded(error), bool(row.call))
         else:
             self._sheet.answer(row.entry, answer)
 

@@ -10,6 +10,7 @@ JOBS_PER_SLOT = 4  # One running, and enough behind it that a worker never waits
 _FEWEST_JOBS = 1000  # A backlog for an autoscaler to see while the fleet is small.
 _MOST_JOBS = 50_000
 _MOST_BYTES = 128 * 2**20
+_MOST_MEMORY = 256 * 2**20  # Token ids and short messages take many times their size once they are parsed.
 _CHUNK_JOBS = 200
 _CHUNK_BYTES = 4 * 2**20
 
@@ -23,6 +24,7 @@ class Window:
         self._slots = Counter[str]()
         self._models: set[str | None] = set()
         self._bytes = 0
+        self._memory = 0
 
     @property
     def limit(self) -> int:
@@ -32,7 +34,8 @@ class Window:
     @property
     def has_room(self) -> bool:
         """For one more chunk."""
-        return len(self.rows) + self._chunk_jobs <= self.limit and self._bytes < _MOST_BYTES
+        is_light = self._bytes < _MOST_BYTES and self._memory < _MOST_MEMORY
+        return is_light and len(self.rows) + self._chunk_jobs <= self.limit
 
     def fit_to(self, workers: Sequence[WorkerInfo]) -> None:
         self._slots = slots_by_model(workers)
@@ -53,11 +56,13 @@ class Window:
         self.rows.update(dict.fromkeys(row.job_ids, row))
         self._models.add(row.requests[0].model)
         self._bytes += row.size
+        self._memory += row.memory
 
     def remove(self, row: Row) -> None:
         for job_id in row.job_ids:
             del self.rows[job_id]
         self._bytes -= row.size
+        self._memory -= row.memory
 
     @property
     def _chunk_jobs(self) -> int:

@@ -1,0 +1,42 @@
+"""Tells whether an answer that had to have a certain form was finished."""
+
+import json
+
+from genq_protocol import Request, Result
+
+_CAUSES = {"length": "max_tokens or the end of the context", "timeout": "its timeout"}
+_STOPPED = "a stop string or token"
+
+
+def why_incomplete(request: Request, result: Result) -> str | None:
+    """None for an answer that is whole, or that was free to end anywhere."""
+    has_strict_tool = any(tool["function"].get("strict") for tool in request.callable_tools)
+    if request.must_call or (has_strict_tool and result.failed_tool_calls):
+        what = "tool call"
+    elif request.sampling.constraint:
+        what = "constrained answer"
+    else:
+        return None
+    if result.finish_reason in _CAUSES:
+        cause = _CAUSES[result.finish_reason]
+    elif _was_stopped_early(request, result):
+        cause = _STOPPED
+    else:
+        return None
+    return f"The {what} was cut off after {result.usage.completion_tokens} tokens, by {cause}."
+
+
+def _was_stopped_early(request: Request, result: Result) -> bool:
+    """A stop ends a job with the same `finish_reason` as a whole answer has."""
+    sampling = request.sampling
+    if result.tool_calls or not (sampling.stop or sampling.stop_token_ids):
+        return False
+    return request.must_call or (sampling.json_schema is not None and not _is_json(result.text))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,173 @@
+"""The lines of the output file: how an answer is written, and what a later run reads back from it."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from genq.batch.errors import INCOMPLETE
+from genq.batch.ledger import KEY, Entry, Outcome
+
+_ID_PREFIX = "batch_req_"
+_ID = re.compile((_ID_PREFIX + KEY).encode())
+_LONGEST_ID = 100
+_LINE_START = b'{"custom_id": '
+_NUMBERED_HEAD = re.compile(rb'\{"custom_id": "row-[0-9]+", "id": "\w+"')
+_PIECE_BYTES = 2**20
+# All that `summarize` reads, at any depth.
+_SUMMARY_KEYS = frozenset(
+    {
+        *("id", "error", "code", "message", "line"),
+        *("response", "body", "choices", "finish_reason", "usage", "prompt_tokens", "completion_tokens"),
+    }
+)
+_NOTHING: dict[str, Any] = {}  # One object stands for millions.
+
+
+class Record(NamedTuple):
+    """What a line says of its row."""
+
+    key: str
+    error: dict[str, Any] | None
+    outcome: Outcome
+
+
+class StoredLine(NamedTuple):
+    start: int
+    opening: bytes  # Its first piece, which is the whole of most lines.
+    has_ending: bool
+    is_blank: bool
+    is_torn: bool  # It is the last, and stops in the middle of its JSON.
+    record: Record | None  # None if the line is no answer.
+
+    @property
+    def starts_like_an_answer(self) -> bool:
+        return _LINE_START.startswith(self.opening[: len(_LINE_START)].rstrip(b"\0"))
+
+
+class _Glance(NamedTuple):
+    has_id: bool
+    has_ending: bool
+    last_byte: bytes  # Apart from white space.
+
+
+def write_line(entry: Entry, answer: dict[str, Any]) -> bytes:
+    """All ASCII, so no reader sees a line end in the middle of it, and no terminal a command."""
+    names = _names(entry)
+    return json.dumps(names | answer | names).encode() + b"\n"
+
+
+def head(entry: Entry) -> bytes:
+    """How the line of a row's answer starts."""
+    return json.dumps(_names(entry)).removesuffix("}").encode()
+
+
+def updated_line(entry: Entry, line: bytes, error: str | None) -> bytes:
+    """An earlier answer's line, for the place that its row has now. A line may be huge, so few are parsed.
+
+    `error` is the message of its error, if it has one.
+    """
+    names_another_line = error is not None and not error.startswith(f"line {entry.line}: ")
+    if not names_another_line:
+        if not line.endswith(b"\n"):
+            line += b"\n"
+        if line.startswith(head(entry)):
+            return line
+        if numbered := _NUMBERED_HEAD.match(line):
+            return head(entry) + line[numbered.end() :]
+    answer = json.loads(line)
+    if old := answer.get("error"):
+        problem = old["message"].removeprefix(f"line {old['line']}: ")
+        answer["error"] = error_details(entry, old["code"], problem)
+    return write_line(entry, answer)
+
+
+def error_details(entry: Entry, code: str, problem: str) -> dict[str, Any]:
+    return {"code": code, "message": f"line {entry.line}: {problem}", "line": entry.line}
+
+
+def summarize(answer: dict[str, Any]) -> Outcome:
+    """For an answer in either form."""
+    match answer:
+        case {"response": {"body": {"choices": list(choices)} as result}}:
+            pass
+        case _:
+            result, choices = answer, [answer]
+    match result:
+        case {"usage": {"prompt_tokens": int(prompt_tokens), "completion_tokens": int(completion_tokens)}}:
+            pass
+        case _:
+            prompt_tokens = completion_tokens = 0
+    reasons = [choice.get("finish_reason") for choice in choices if isinstance(choice, dict)]
+    error = answer.get("error")
+    is_incomplete = bool(error and error["code"] == INCOMPLETE)
+    is_cut_off = is_incomplete or any(_was_cut_off(reason, completion_tokens) for reason in reasons)
+    return Outcome(error["message"] if error else None, is_cut_off, prompt_tokens, completion_tokens)
+
+
+def _was_cut_off(finish_reason: str | None, completion_tokens: int) -> bool:
+    """A job that ends at its `length` with no token was only asked to score its prompt."""
+    return finish_reason == "timeout" or (finish_reason == "length" and completion_tokens > 0)
+
+
+def read_stored_lines(file: BinaryIO) -> Iterator[StoredLine]:
+    """A long line is read whole only if it can be an answer, since the file may be anything."""
+    start = 0
+    while opening := file.readline(_PIECE_BYTES):
+        has_id, has_ending, last_byte = _glance_to_line_end(file, opening)
+        end = file.tell()
+        if end - start == len(opening) or (has_id and last_byte == b"}"):
+            file.seek(start)
+            answer = _skim(file.read(end - start))
+            is_broken = answer is None
+        else:
+            answer = None
+            is_broken = has_id or b"\0" in opening  # Otherwise it may be whole, and belong to another program.
+        yield StoredLine(start, opening, has_ending, not last_byte, is_broken and not has_ending, _record(answer))
+        start = end
+
+
+def _glance_to_line_end(file: BinaryIO, piece: bytes) -> _Glance:
+    """`piece` has been read already."""
+    has_id = False
+    seam = last_byte = b""  # An id may lie across two pieces.
+    while piece:
+        has_id = has_id or bool(_ID.search(seam + piece))
+        last_byte = piece.rstrip()[-1:] or last_byte
+        if piece.endswith(b"\n"):
+            return _Glance(has_id, True, last_byte)
+        seam = piece[-_LONGEST_ID:]
+        piece = file.readline(_PIECE_BYTES)
+    return _Glance(has_id, False, last_byte)
+
+
+def _names(entry: Entry) -> dict[str, Any]:
+    return {"custom_id": entry.custom_id, "id": _ID_PREFIX + entry.key}
+
+
+def _skim(line: bytes) -> Any:
+    """The line's JSON without its bulk: log-probabilities are dropped as they are parsed."""
+    try:
+        return json.loads(line, object_hook=_without_bulk)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _without_bulk(fields: dict[str, Any]) -> dict[str, Any]:
+    keys = fields.keys() & _SUMMARY_KEYS
+    if "logprob" in fields or not keys:
+        return _NOTHING
+    return {key: fields[key] for key in keys}
+
+
+def _record(answer: Any) -> Record | None:
+    match answer:
+        case {"id": str(name), "error": {"code": str(), "message": str(), "line": int()} as error}:
+            pass
+        case {"id": str(name)} if not answer.get("error"):
+            error = None
+        case _:
+            return None
+    if not re.fullmatch(_ID_PREFIX + KEY, name):
+        return None
+    return Record(name.removeprefix(_ID_PREFIX), error, summarize(answer))
