@@ -3,14 +3,18 @@
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from typing import NamedTuple, TypeVar
 
 from genq.inspecting import not_found, read_statuses
 from genq.outages import RETRY_DELAY, outlast
-from genq_protocol import End, Event, JobConflict, JobFailed, RedisUnavailable, Result, Sampling
-from genq_protocol.events import UnknownEvent, parse_event
+from genq.pacing import SLICE_BYTES, take_turn
+from genq.parsing import parse_gently
+from genq_protocol import End, Event, GenqError, JobConflict, JobFailed, RedisUnavailable, Result, Sampling
+from genq_protocol.events import LogEntry, UnknownEvent
+from genq_protocol.result import ResultBuilder, end_is_lost
 from genq_protocol.store import Store, layout, records
 from genq_protocol.store.bell import Bell
 
@@ -20,16 +24,21 @@ _SHORTEST_CALL = 1.0  # Even `timeout=0` gives Redis this long to answer.
 _POLL_INTERVAL = 0.5
 _POLLS_PER_SECOND = 500  # For the whole client, however many jobs it follows.
 _MOST_UNREAD = 256
+_PAGE_BYTES = 2**18
+_MARK_BYTES = 1024  # Enough of an entry to tell it from one that replaced it: its time is near the start.
 _ENDED = ("finished", "failed", "cancelled", None)  # None is the status of a job that does not exist.
 
 
 class StoredLog(NamedTuple):
+    """One page of a job's log. read.lua describes the fields."""
+
     base: int
     ended: int
     entries: list[bytes]
     last_seq: int
     queue: bytes
     request: bytes
+    mark: bytes
 
 
 class _Deadline:
@@ -90,72 +99,144 @@ class _Waiter:
 
         return await outlast(self._store, in_time)
 
-    async def read_log(self, job_id: str, first_seq: int) -> StoredLog:
-        reply = await self.patiently(lambda: self._store.run("read", id=job_id, first=first_seq))
+    async def read_page(self, job_id: str, after: int, only_if_ended: bool) -> StoredLog:
+        arguments = {"id": job_id, "first": after + 1, "page_bytes": _PAGE_BYTES, "only_if_ended": only_if_ended}
+        reply = await self.patiently(lambda: self._store.run("read", mark_bytes=_MARK_BYTES, **arguments))
         if reply is None:
             raise not_found(job_id)
         return StoredLog(*reply)
 
 
+class _LogChanged(Exception):
+    """The log no longer leads on from what a cursor has read. `error` tells a reader that cannot start again."""
+
+    def __init__(self, error: GenqError) -> None:
+        self.error = error
+
+
 class _Cursor:
-    """A reader's place in one job's log."""
+    """A reader's place in one job's log. It holds about a page of the log at most, however long that is."""
 
     def __init__(self, job_id: str, after: int, waiter: _Waiter) -> None:
+        self.seq = after
         self.ended = False
         self._job_id = job_id
-        self._seq = after
-        self._last_entry: bytes | None = None
         self._waiter = waiter
-        self._unread: list[bytes] = []
+        self._mark: bytes | None = None  # How the entry at `seq` begins, once this cursor has read one.
+        self._stored: deque[bytes] = deque()  # The rest of the last page.
+        self._heard: deque[bytes] = deque()
+        self._heard_bytes = 0
+        self._has_next_page = False
         self._may_have_missed = True
 
+    @property
+    def has_backlog(self) -> bool:
+        """Whether there is more to read without waiting for the job."""
+        return bool(self._stored or self._heard or self._has_next_page)
+
     def hear(self, _channel: str, entry: bytes | None) -> None:
-        if entry is None or len(self._unread) == _MOST_UNREAD:  # A stalled reader catches up from the log.
+        is_stalled = len(self._heard) == _MOST_UNREAD or self._heard_bytes >= _PAGE_BYTES
+        if entry is None or is_stalled:
             self._may_have_missed = True
-        else:
-            self._unread.append(entry)
+        elif not self._may_have_missed:
+            self._heard.append(entry)
+            self._heard_bytes += len(entry)
         self._waiter.news.ring()
 
     async def advance(self) -> list[Event]:
-        """The events that come next, if there are any yet."""
-        heard, self._unread = self._unread, []
-        if heard and not self._may_have_missed:
-            events = self._accept(heard)
-            if events:
-                return events
-        self._may_have_missed = False
-        return await self._replay()
+        """Some of the events that come next, if there are any yet."""
+        if not self._stored:
+            if self._heard and not (self._may_have_missed or self._has_next_page):
+                seq = self.seq
+                events = await self._take_heard()
+                if self.seq != seq:
+                    return events
+            await self.turn_page()
+        return await self._take_stored()
 
-    def _accept(self, entries: list[bytes]) -> list[Event]:
+    async def turn_page(self, only_if_ended: bool = False) -> StoredLog:
+        self._may_have_missed = False
+        self._heard.clear()  # Whatever has been published is in the log.
+        self._heard_bytes = 0
+        page = await self._waiter.read_page(self._job_id, self.seq, only_if_ended)
+        is_at_start = self._mark is None and self.seq in (0, page.base)
+        if is_at_start:
+            self.seq = page.base
+        else:
+            self._check_leads_on(page)
+        if page.ended and page.last_seq == self.seq:
+            if is_at_start or self._mark:  # Otherwise the caller has had the end event already.
+                raise end_is_lost()
+            self.ended = True
+        self._stored.extend(page.entries)
+        # The log of an ended job goes on until its end event.
+        self._has_next_page = bool(page.ended) or self.seq + len(page.entries) < page.last_seq
+        return page._replace(entries=[])
+
+    def _check_leads_on(self, page: StoredLog) -> None:
+        if page.base >= self.seq:
+            message = f"Job {self._job_id} was retried while it was being read. Read it from the start."
+            raise _LogChanged(JobConflict(message))
+        if page.last_seq < self.seq or self._mark not in (None, page.mark):
+            message = f"Redis no longer holds the events read from job {self._job_id}, to seq {self.seq}."
+            raise _LogChanged(JobFailed("log_lost", message))
+
+    async def _take_stored(self) -> list[Event]:
         events: list[Event] = []
-        for entry in entries:
-            event = parse_event(entry)
-            is_rewritten = event.seq == self._seq and self._last_entry not in (None, entry)
-            if event.seq > self._seq + 1 or is_rewritten:
+        for entry in _first_slice(self._stored):
+            try:
+                event = await parse_gently(entry)
+                if event.seq != self.seq + 1:
+                    raise JobFailed("internal_error", f"The job's log is damaged: it has no seq {self.seq + 1}.")
+            except JobFailed:
+                if not events:
+                    raise
+                break  # The reader gets the events before the damage, and the error on its next call.
+            self._stored.popleft()
+            self._accept(entry, event, events)
+            if self.ended:
+                break
+        return events
+
+    async def _take_heard(self) -> list[Event]:
+        """Anything amiss sends the reader to the log."""
+        events: list[Event] = []
+        for entry in _first_slice(self._heard):
+            self._heard.popleft()
+            self._heard_bytes -= len(entry)
+            if entry[:_MARK_BYTES] == self._mark:
+                continue
+            try:
+                event = await parse_gently(entry)
+            except JobFailed:
+                event = None
+            if event and event.seq < self.seq:  # It was in a page too.
+                continue
+            if not event or event.seq != self.seq + 1:
                 self.hear("", None)
                 break
-            if event.seq > self._seq:
-                if not isinstance(event, UnknownEvent):
-                    events.append(event)
-                self._seq, self._last_entry = event.seq, entry
-                if isinstance(event, End):
-                    self.ended = True
-                    break
+            self._accept(entry, event, events)
+            if self.ended:
+                break
         return events
 
-    async def _replay(self) -> list[Event]:
-        log = await self._waiter.read_log(self._job_id, self._seq)
-        if self._last_entry is None and self._seq in (0, log.base):
-            self._seq = log.base
-        elif log.base >= self._seq:
-            raise JobConflict(f"Job {self._job_id} was retried while it was being read. Read it from the start.")
-        elif log.last_seq < self._seq or (self._last_entry and log.entries[:1] != [self._last_entry]):
-            raise JobFailed(
-                "log_lost", f"Redis no longer holds the events read from job {self._job_id}, to seq {self._seq}."
-            )
-        events = self._accept(log.entries)
-        self.ended |= bool(log.ended)
-        return events
+    def _accept(self, entry: bytes, event: LogEntry, events: list[Event]) -> None:
+        self.seq, self._mark = event.seq, entry[:_MARK_BYTES]
+        self.ended = isinstance(event, End)
+        if not isinstance(event, UnknownEvent):
+            events.append(event)
+
+
+def _first_slice(entries: deque[bytes]) -> list[bytes]:
+    """As many entries as can be parsed without a pause, or else one."""
+    taken: list[bytes] = []
+    size = 0
+    for entry in entries:
+        size += len(entry)
+        if taken and size > SLICE_BYTES:
+            break
+        taken.append(entry)
+    return taken
 
 
 async def stream_events(
@@ -168,12 +249,18 @@ async def stream_events(
     cursor = _Cursor(job_id, after, waiter)
     with store.subscriptions.listen([store.channels["events"] + job_id], cursor.hear):
         while True:
-            if events := await cursor.advance():
+            seq = cursor.seq
+            try:
+                events = await cursor.advance()
+            except _LogChanged as change:
+                raise change.error from None
+            if events:
                 yield events
+            if cursor.seq != seq:  # An event that was skipped is a sign of life too.
                 waiter.deadline.restart()
             if cursor.ended:
                 return
-            await waiter.sleep()
+            await (take_turn() if cursor.has_backlog else waiter.sleep())
 
 
 async def as_ended(store: Store, ids: Iterable[str], timeout: float | None) -> AsyncGenerator[list[str], None]:
@@ -209,11 +296,30 @@ async def as_ended(store: Store, ids: Iterable[str], timeout: float | None) -> A
 
 async def fetch_result(store: Store, job_id: str, timeout: float | None) -> Result:
     waiter = _Waiter(store, _Deadline(timeout, f"Job {job_id} did not end"))
-    while not (log := await waiter.read_log(job_id, 0)).ended:
+    while True:
+        with suppress(_LogChanged):  # The job was retried between two pages, so wait for its new run.
+            if result := await _read_result(job_id, waiter):
+                return result
         seconds = waiter.deadline.remaining()
         with suppress(TimeoutError):
             async with aclosing(as_ended(store, [job_id], seconds)) as ending:
                 await anext(ending)
-    events = [parse_event(entry) for entry in log.entries]
+
+
+async def _read_result(job_id: str, waiter: _Waiter) -> Result | None:
+    """None if the job has not ended."""
+    cursor = _Cursor(job_id, 0, waiter)
+    log = await cursor.turn_page(only_if_ended=True)
+    if not log.ended:
+        return None
+    builder = ResultBuilder()
+    while True:
+        for event in await cursor.advance():
+            builder.add(event)
+        if cursor.ended:
+            break
+        if not cursor.has_backlog:  # Redis has lost the job's last writes, and it is running again.
+            return None
+        await take_turn()
     asked = records.read_request(log.request).sampling if log.request else Sampling()
-    return Result.from_log(events, layout.parse_queue_name(log.queue.decode())[0], asked)
+    return builder.build(layout.parse_queue_name(log.queue.decode())[0], asked)

@@ -3,9 +3,11 @@
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from genq_protocol.errors import JobFailed
+from genq_protocol.logprobs import Logprob as Logprob
+from genq_protocol.logprobs import TopLogprob as TopLogprob
 from genq_protocol.sampling import Sampling
 from genq_protocol.schema import Output
 from genq_protocol.tools import ToolCall
@@ -13,14 +15,32 @@ from genq_protocol.tools import ToolCall
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "timeout"]
 
 
-def _known_fields(sampling: object) -> object:
-    if isinstance(sampling, dict):
-        return {name: value for name, value in sampling.items() if name in Sampling.model_fields}
-    return sampling
+# The ways in which a setting fails if it is new, or if its range has grown. A value of the wrong type is damage.
+_BEYOND_THIS_VERSION = {
+    "extra_forbidden",
+    "literal_error",
+    "greater_than",
+    "greater_than_equal",
+    "less_than",
+    "less_than_equal",
+    "too_long",
+    "string_too_long",
+}
 
 
-# A worker echoes every setting that it knows, which may be more than its reader does.
-UsedSampling = Annotated[Sampling, BeforeValidator(_known_fields)]
+def _known_settings(sampling: object, validate: ValidatorFunctionWrapHandler) -> object:
+    if not isinstance(sampling, dict):
+        return validate(sampling)
+    known = {name: value for name, value in sampling.items() if name in Sampling.model_fields}
+    try:
+        return validate(known)
+    except ValidationError as error:
+        newer = {problem["loc"][0] for problem in error.errors() if problem["type"] in _BEYOND_THIS_VERSION}
+    return validate({name: value for name, value in known.items() if name not in newer})
+
+
+# A worker echoes every setting that it used. A newer worker may know more settings, and allow more values.
+UsedSampling = Annotated[Sampling, WrapValidator(_known_settings)]
 
 
 class Usage(Output):
@@ -32,27 +52,6 @@ class Usage(Output):
 class Error(Output):
     code: str
     message: str
-
-
-class _Token(Output):
-    id: int
-    text: str
-    raw_bytes: list[int] | None = None  # Only if `text` cannot spell them, because they hold part of a character.
-
-    @property
-    def piece(self) -> bytes:
-        return bytes(self.raw_bytes or self.text.encode())
-
-
-class TopLogprob(_Token):
-    logprob: float
-
-
-class Logprob(_Token):
-    """A token under the model's raw distribution, and the likeliest tokens in its place."""
-
-    logprob: float | None = None  # None for a prompt's first token, which nothing predicts.
-    top: list[TopLogprob]
 
 
 class _Event(Output):

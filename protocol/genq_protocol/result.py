@@ -1,7 +1,7 @@
 """What a job leaves behind."""
 
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -11,7 +11,6 @@ from genq_protocol.events import (
     End,
     FinishReason,
     LogEntry,
-    Logprob,
     Prefill,
     Reasoning,
     Sampled,
@@ -20,6 +19,7 @@ from genq_protocol.events import (
     Usage,
     UsedSampling,
 )
+from genq_protocol.logprobs import Logprob
 from genq_protocol.sampling import Sampling
 from genq_protocol.schema import Output
 from genq_protocol.tools import FailedCall, ToolCall
@@ -65,33 +65,97 @@ class Result(Output):
             raise ValueError(f"There is no complete answer to parse: finish_reason is {self.finish_reason!r}.")
         return model.model_validate_json(self.text)
 
-    @classmethod
-    def from_log(cls, log: Sequence[LogEntry], model: str, asked: Sampling) -> Self:
+    @staticmethod
+    def from_log(log: Sequence[LogEntry], model: str, asked: Sampling) -> "Result":
         """Sum up the whole log of an ended job. Raises `JobFailed` if that is how it ended."""
-        end = log[-1]
-        assert isinstance(end, End)
+        builder = ResultBuilder()
+        for event in log:
+            builder.add(event)
+        return builder.build(model, asked)
+
+
+class ResultBuilder:
+    """Sums up a log one event at a time, so that a long log need not be held, or gone through, all at once."""
+
+    def __init__(self) -> None:
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._tool_calls: list[ToolCall] = []
+        self._failed_calls: list[FailedCall] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] = []
+        self._last_start: Started | None = None
+        self._end: End | None = None
+        self._started_at: float | None = None
+        self._first_token_at: float | None = None
+
+    def add(self, event: LogEntry) -> None:
+        if isinstance(event, Sampled):
+            self._add_sampled(event)
+        elif isinstance(event, Prefill):
+            self._prompt_logprobs += event.logprobs or ()
+        elif isinstance(event, Started):
+            self._last_start = event
+            if self._started_at is None:
+                self._started_at = event.elapsed
+
+    def build(self, model: str, asked: Sampling) -> Result:
+        """`asked` stands in for the settings of a job that never started. Raises `JobFailed` if the job failed."""
+        end, started = self._end, self._last_start
+        if not end:
+            raise end_is_lost()
         raise_if_failed(end)
         assert end.finish_reason
-        started = last_start(log)
         sampling = started.sampling if started else asked
-        contents = [event for event in log if isinstance(event, Content)]
-        return cls(
-            text="".join(event.text for event in contents),
-            reasoning="".join(event.text for event in log if isinstance(event, Reasoning)),
-            tool_calls=[event.tool_call for event in log if isinstance(event, ToolCalled)],
-            failed_tool_calls=[FailedCall(text=e.text, reason=e.failed_call) for e in contents if e.failed_call],
-            token_ids=sampled_ids(log),
-            logprobs=None if sampling.logprobs is None else logprobs_in(log, Sampled),
-            prompt_logprobs=None if sampling.prompt_logprobs is None else logprobs_in(log, Prefill),
+        return Result(
+            text="".join(self._texts),
+            reasoning="".join(self._thoughts),
+            tool_calls=self._tool_calls,
+            failed_tool_calls=self._failed_calls,
+            token_ids=self._token_ids,
+            logprobs=self._logprobs or (None if sampling.logprobs is None else []),
+            prompt_logprobs=self._prompt_logprobs or (None if sampling.prompt_logprobs is None else []),
             finish_reason=end.finish_reason,
             usage=end.usage,
-            timings=_timings(log) if started else Timings(),
+            timings=self._timings(end),
             sampling=sampling,
             model=model,
             revision=started.revision if started else None,
             attempts=started.attempt if started else 0,
             worker=started.worker if started else None,
         )
+
+    def _add_sampled(self, event: Sampled) -> None:
+        if event.token_ids and self._first_token_at is None:
+            self._first_token_at = event.elapsed
+        self._token_ids += event.token_ids
+        self._logprobs += event.logprobs or ()
+        if isinstance(event, Content):
+            self._texts.append(event.text)
+            if event.failed_call:
+                self._failed_calls.append(FailedCall(text=event.text, reason=event.failed_call))
+        elif isinstance(event, Reasoning):
+            self._thoughts.append(event.text)
+        elif isinstance(event, ToolCalled):
+            self._tool_calls.append(event.tool_call)
+        elif isinstance(event, End):
+            self._end = event
+
+    def _timings(self, end: End) -> Timings:
+        queue, first_token = self._started_at, self._first_token_at
+        if queue is None or first_token is None:
+            return Timings(queue=queue)
+        return Timings(
+            queue=queue,
+            first_token=first_token,
+            prefill=round(first_token - queue, 3),
+            decode=round(end.elapsed - first_token, 3),
+        )
+
+
+def end_is_lost() -> JobFailed:
+    return JobFailed("log_lost", "The job has ended, but Redis no longer holds the end of its log.")
 
 
 def raise_if_failed(end: End) -> None:
@@ -109,16 +173,3 @@ def sampled_ids(log: Sequence[LogEntry]) -> list[int]:
 
 def logprobs_in(log: Sequence[LogEntry], kind: type[Prefill | Sampled]) -> list[Logprob]:
     return [entry for event in log if isinstance(event, kind) for entry in event.logprobs or ()]
-
-
-def _timings(log: Sequence[LogEntry]) -> Timings:
-    queue = next(event.elapsed for event in log if isinstance(event, Started))
-    first = next((event.elapsed for event in log if isinstance(event, Sampled) and event.token_ids), None)
-    if first is None:
-        return Timings(queue=queue)
-    return Timings(
-        queue=queue,
-        first_token=first,
-        prefill=round(first - queue, 3),
-        decode=round(log[-1].elapsed - first, 3),
-    )

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterable
 from contextlib import closing
-from typing import Literal, TextIO
+from typing import Literal, TextIO, get_args
 
 from genq.cli.exits import Exit, Stop
 from genq.cli.progress import ProgressLine
 from genq.cli.terminal import note, show, show_json
 from genq.client import Job
-from genq_protocol import Content, End, Event, JobFailed, Reasoning, ToolCall, ToolCalled
+from genq_protocol import Content, End, Event, FinishReason, JobFailed, Reasoning, ToolCall, ToolCalled
 
 Form = Literal["text", "events", "nothing"]
 
@@ -107,3 +107,5 @@ def _check_reason(job: Job, reason: str | None) -> None:
         raise Stop(Exit.TIMED_OUT, f"Job {job.id} ran out of time, running or waiting for a worker.")
     if reason == "length" and sys.stderr.isatty():
         note("The answer was cut off by max_tokens or the end of the context.")
+    if reason not in get_args(FinishReason):
+        note(f"The job ended for a reason that this genq does not know: {reason}")

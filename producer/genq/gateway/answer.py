@@ -12,11 +12,12 @@ from starlette.types import Receive, Scope, Send
 
 from genq import AsyncJob
 from genq.following import stream_events
-from genq.gateway.event_stream import EventStream
 from genq.gateway.jobs import Jobs
-from genq.gateway.replies import Reply, failure
+from genq.gateway.replies import failure
 from genq.gateway.tasks import all_of, first_of
-from genq.openai_api import ApiError, Call, response_body
+from genq.gateway.whole import gather_response
+from genq.gateway.writer import Writer
+from genq.openai_api import ApiError, Call
 from genq.openai_api.chunks import Chunker
 from genq_protocol.store import Store
 
@@ -36,43 +37,45 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = time.monotonic()
-        stream = EventStream(send, self._id)
-
-        async def give(reply: Reply) -> str:
-            if stream.has_begun:
-                await stream.end([reply.content])
-            else:
-                reply.headers["x-request-id"] = self._id
-                await reply(scope, receive, send)
-            return f"answered {reply.status_code}"
-
-        async def answer() -> str:
-            return await self._stream(stream) if self._call.body.stream else await give(await self._whole())
-
+        writer = Writer(send, self._id)
+        answer = self._stream(writer) if self._call.body.stream else self._whole(writer)
         try:
-            outcome = await first_of(answer(), _until_disconnect(receive))
+            outcome = await first_of(answer, _until_disconnect(receive))
         except asyncio.CancelledError:  # Only the server does this, when its grace is over.
-            outcome = await give(failure(ApiError(503, "The gateway is stopping. Ask again.", code="gateway_stopping")))
+            stopping = ApiError(503, "The gateway is stopping. Ask again.", code="gateway_stopping")
+            outcome = await self._fail(writer, stopping)
         except Exception as error:
-            outcome = await give(failure(self._call.reworded(error)))
+            outcome = await self._fail(writer, error)
         log.info("%s %s after %.2f s", self._job_id, outcome, time.monotonic() - began)
 
-    async def _whole(self) -> Reply:
+    async def _whole(self, writer: Writer) -> str:
         async with self._jobs.running(self._call.requests, self._job_id, name=self._id) as jobs:
-            return Reply(response_body(self._call, await all_of(job.result() for job in jobs), self._id))
+            body = await gather_response(self._call, jobs, self._store, self._id)
+        await writer.send_whole(200, body)
+        return "answered 200"
 
-    async def _stream(self, stream: EventStream) -> str:
+    async def _stream(self, writer: Writer) -> str:
         chunker = Chunker(self._call, self._id)
 
         async def relay(index: int, job: AsyncJob) -> None:
             async with aclosing(stream_events(self._store, job.id, after=0, idle_timeout=None)) as batches:
                 async for events in batches:
-                    await stream.write(chunk for event in events for chunk in chunker.chunks(index, event))
+                    await writer.send_events([chunk for event in events for chunk in chunker.chunks(index, event)])
 
         async with self._jobs.running(self._call.requests, self._job_id, name=self._id) as jobs:
-            await first_of(all_of(starmap(relay, enumerate(jobs))), stream.keep_alive(self._keep_alive))
-        await stream.end(chunker.closing_chunks())
+            await first_of(all_of(starmap(relay, enumerate(jobs))), writer.keep_alive(self._keep_alive))
+        await writer.end_events(chunker.closing_chunks())
         return "streamed"
+
+    async def _fail(self, writer: Writer, error: Exception) -> str:
+        reply = failure(error)
+        if not writer.has_begun:
+            await writer.send_whole(reply.status_code, [bytes(reply.body)])
+        elif self._call.body.stream:
+            await writer.end_events([reply.content])
+        else:
+            return "cut off"  # The caller can tell, since the body is shorter than its content-length.
+        return f"answered {reply.status_code}"
 
 
 async def _until_disconnect(receive: Receive) -> str:

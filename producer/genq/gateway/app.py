@@ -1,6 +1,5 @@
 """The gateway's routes."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -14,9 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from genq import AsyncClient, GenqError, RedisUnavailable, inspecting
+from genq import AsyncClient, GenqError, RedisUnavailable
 from genq.gateway.access import Guard
 from genq.gateway.answer import Answer
+from genq.gateway.catalog import Catalog
 from genq.gateway.jobs import Jobs
 from genq.gateway.replies import Reply, failure
 from genq.gateway.request_body import read_call
@@ -24,7 +24,6 @@ from genq.gateway.settings import GatewaySettings
 from genq.openai_api import CHAT, COMPLETIONS, ApiError
 from genq_protocol.store import Endpoint
 
-_REDIS_PATIENCE = 5  # For the whole question, its wait for a connection included.
 _LAST_CANCELS = 3  # Seconds.
 
 
@@ -55,6 +54,7 @@ class _Api:
         self._client = client
         self._settings = settings
         self._jobs = Jobs(client)
+        self._catalog = Catalog(client.store, settings.models)
 
     @asynccontextmanager
     async def lifespan(self, _app: Starlette) -> AsyncIterator[None]:
@@ -64,7 +64,7 @@ class _Api:
 
     async def generate(self, url: str, request: Request) -> Response:
         call = await read_call(url, request, self._settings.model)
-        await self._check_model(call.model)
+        await self._catalog.check(call.model)
         return Answer(call, self._jobs, self._client.store, self._settings.keep_alive)
 
     async def cancel(self, request: Request) -> Response:
@@ -72,10 +72,10 @@ class _Api:
         return Reply({"id": name, "cancelled": await self._jobs.cancel(name)})
 
     async def list_models(self, _request: Request) -> Response:
-        return Reply({"object": "list", "data": list(map(_model_entry, await self._models()))})
+        return Reply({"object": "list", "data": list(map(_model_entry, await self._catalog.names()))})
 
     async def get_model(self, request: Request) -> Response:
-        await self._check_model(name := request.path_params["name"])
+        await self._catalog.check(name := request.path_params["name"])
         return Reply(_model_entry(name))
 
     async def is_alive(self, _request: Request) -> Response:
@@ -84,23 +84,10 @@ class _Api:
     async def is_ready(self, _request: Request) -> Response:
         """It needs no worker: a fleet at zero is woken by the jobs that come through here."""
         try:
-            await self._models()
+            await self._catalog.names()
         except RedisUnavailable:  # Its message names the server, and this caller has shown no key.
             return PlainTextResponse("Redis is unavailable\n", 503)
         return PlainTextResponse("ready\n")
-
-    async def _check_model(self, name: str) -> None:
-        if name not in (models := await self._models()):
-            known = f"The models are {', '.join(map(repr, models))}." if models else "No worker has served one yet."
-            raise ApiError(404, f"The model {name!r} does not exist. {known}", code="model_not_found", param="model")
-
-    async def _models(self) -> list[str]:
-        store = self._client.store
-        try:
-            async with asyncio.timeout(_REDIS_PATIENCE):
-                return sorted(self._settings.models | await inspecting.served_models(store))
-        except TimeoutError:
-            raise RedisUnavailable(f"Redis at {store.label} did not answer in {_REDIS_PATIENCE} s.") from None
 
 
 def _model_entry(name: str) -> dict[str, Any]:

@@ -18,6 +18,8 @@ class Jobs:
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
         self._keepers: set[asyncio.Task[None]] = set()
+        self._to_cancel: list[str] = []
+        self._cancelling = asyncio.Lock()
 
     @asynccontextmanager
     async def running(self, requests: Sequence[Request], job_id: str, name: str) -> AsyncIterator[list[AsyncJob]]:
@@ -52,11 +54,19 @@ class Jobs:
         # A cancel must not overtake the submit. One that failed may still have queued some of the jobs.
         await asyncio.gather(submit, return_exceptions=True)
         if ids := await unwanted:
-            store = self._client.store
-            try:
-                await outlast(store, lambda: cancelling.cancel(store, ids, delete=False))
-            except RedisUnavailable as error:
-                log.warning("%s could not be cancelled, and may still run. %s", ids[0], error)
+            self._to_cancel += ids
+            async with self._cancelling:
+                await self._cancel_unwanted()
+
+    async def _cancel_unwanted(self) -> None:
+        """Thousands of calls can end at once, as when the gateway stops, so their jobs are cancelled together."""
+        ids, self._to_cancel = self._to_cancel, []
+        store = self._client.store
+        try:
+            await outlast(store, lambda: cancelling.cancel(store, ids, delete=False))
+        except RedisUnavailable as error:
+            for job_id in ids:
+                log.warning("%s could not be cancelled, and may still run. %s", job_id, error)
 
 
 def _group(name: str) -> str:

@@ -1,12 +1,19 @@
 """Builds a streamed response from the events of a call's jobs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from genq.openai_api.calls import Call
-from genq.openai_api.logprobs import chat_logprobs, completion_logprobs, offsets_in, running_offsets
+from genq.openai_api.logprobs import (
+    HeldLogprob,
+    Scores,
+    chat_logprobs,
+    completion_logprobs,
+    offsets_in,
+    running_offsets,
+)
 from genq.openai_api.responses import check_ran, envelope, prompt_text, total_usage
-from genq_protocol import Content, End, Event, Logprob, Prefill, Reasoning, Request, Started, ToolCalled, Usage
+from genq_protocol import Content, End, Event, Prefill, Reasoning, Request, Started, ToolCalled, Usage
 from genq_protocol.events import Sampled
 from genq_protocol.result import raise_if_failed
 
@@ -25,7 +32,10 @@ class Chunker:
         self._usages = [Usage()] * len(call.requests)
 
     def chunks(self, index: int, event: Event) -> list[Json]:
-        """What the event of one choice's job adds. Raises if it says that the job failed."""
+        """What the event of one choice's job adds. Raises if it says that the job failed.
+
+        The chunks' arrays of log-probabilities are iterators.
+        """
         if isinstance(event, Started):
             self._started.add(index)
         elif isinstance(event, End):
@@ -74,19 +84,20 @@ class _TextChoice:
     def __init__(self, call: Call, request: Request) -> None:
         self._request = request
         self._echoes = call.echoes
-        self._scored: list[Logprob] = []
+        self._scored: list[HeldLogprob] = []
         self._offset: int | None = None  # Of the next token, once the prompt has been read.
 
     def parts(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Prefill):
-            self._scored += event.logprobs or ()
+            self._scored += map(HeldLogprob.of, event.logprobs or ())
         if not isinstance(event, Sampled):
             return
         if self._offset is None:
-            prompt = prompt_text(self._request, self._scored)
+            scored, self._scored = self._scored, []
+            prompt = prompt_text(self._request, scored)
             self._offset = len(prompt)
             if self._echoes:
-                yield self._part(prompt, self._scored, offsets_in(prompt, self._scored))
+                yield self._part(prompt, scored, offsets_in(prompt, scored))
         entries = event.logprobs or []
         *offsets, self._offset = running_offsets(entries, self._offset)
         if isinstance(event, End):
@@ -94,6 +105,6 @@ class _TextChoice:
         elif isinstance(event, Content) and (event.text or entries):
             yield self._part(event.text, entries, offsets)
 
-    def _part(self, text: str, entries: list[Logprob], offsets: list[int]) -> Json:
+    def _part(self, text: str, entries: Scores, offsets: Iterable[int]) -> Json:
         is_scored = self._request.sampling.logprobs is not None
         return {"text": text, "logprobs": completion_logprobs(entries, offsets) if is_scored else None}

@@ -1,52 +1,74 @@
-"""Log-probabilities in OpenAI's two shapes."""
+"""Log-probabilities in OpenAI's two shapes.
 
-from collections.abc import Sequence
+The arrays are iterators. As dicts and lists they take many times the size of their JSON, so each item is made only
+when it is written.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from genq_protocol.events import Logprob, TopLogprob
+from genq_protocol.logprobs import Logprob, TopLogprob, token_bytes, top_rows
+
+
+class HeldLogprob(NamedTuple):
+    """What a completion needs of a `Logprob`, in a fraction of its memory."""
+
+    text: str
+    raw_bytes: list[int] | None
+    logprob: float | None
+    top: Sequence[TopLogprob]
+
+    @classmethod
+    def of(cls, entry: Logprob) -> Self:
+        return cls(entry.text, entry.raw_bytes, entry.logprob, entry.top)
+
+
+Scores = Sequence[Logprob | HeldLogprob]
 
 
 def chat_logprobs(entries: Sequence[Logprob]) -> dict[str, Any]:
-    content = [_scored(entry) | {"top_logprobs": list(map(_scored, entry.top))} for entry in entries]
-    return {"content": content, "refusal": None}
+    return {"content": map(_chat_entry, entries), "refusal": None}
 
 
-def completion_logprobs(entries: Sequence[Logprob], offsets: Sequence[int]) -> dict[str, Any]:
+def completion_logprobs(entries: Scores, offsets: Iterable[int]) -> dict[str, Any]:
     return {
-        "tokens": [entry.text for entry in entries],
-        "token_logprobs": [entry.logprob for entry in entries],
-        "top_logprobs": list(map(_likeliest, entries)),
-        "text_offset": list(offsets),
+        "tokens": (entry.text for entry in entries),
+        "token_logprobs": (entry.logprob for entry in entries),
+        "top_logprobs": map(_likeliest, entries),
+        "text_offset": iter(offsets),
     }
 
 
-def running_offsets(entries: Sequence[Logprob], start: int) -> list[int]:
+def running_offsets(entries: Scores, start: int) -> list[int]:
     """Where each token begins, and then where the last one ends."""
     return list(accumulate((len(entry.text) for entry in entries), initial=start))
 
 
-def offsets_in(text: str, entries: Sequence[Logprob]) -> list[int]:
+def offsets_in(text: str, entries: Scores) -> Iterator[int]:
     """Where each token begins. One that the text does not spell, such as a BOS, begins where the last match ended."""
-    offsets = []
     end = unmatched = 0
     for entry in entries:
         found = text.find(entry.text, end, end + unmatched + len(entry.text))
-        offsets.append(max(found, end))
+        yield max(found, end)
         end, unmatched = (end, unmatched + len(entry.text)) if found < 0 else (found + len(entry.text), 0)
-    return offsets
 
 
-def _scored(token: Logprob | TopLogprob) -> dict[str, Any]:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.piece)}
+def _chat_entry(entry: Logprob) -> dict[str, Any]:
+    rivals = [_chat_token(text, raw_bytes, logprob) for _id, text, raw_bytes, logprob in top_rows(entry.top)]
+    return _chat_token(entry.text, entry.raw_bytes, entry.logprob) | {"top_logprobs": rivals}
 
 
-def _likeliest(entry: Logprob) -> dict[str, float | None] | None:
+def _chat_token(text: str, raw_bytes: list[int] | None, logprob: float | None) -> dict[str, Any]:
+    return {"token": text, "logprob": logprob, "bytes": list(token_bytes(text, raw_bytes))}
+
+
+def _likeliest(entry: Logprob | HeldLogprob) -> dict[str, float] | None:
     """The token itself is always among them. Of two with one text, the likelier is kept."""
     if entry.logprob is None:
         return None
-    scores: dict[str, float | None] = {}
-    tokens: list[Logprob | TopLogprob] = [*entry.top, entry]
-    for token in tokens:
-        scores.setdefault(token.text, token.logprob)
+    scores: dict[str, float] = {}
+    for _id, text, _raw_bytes, logprob in top_rows(entry.top):
+        scores.setdefault(text, logprob)
+    scores.setdefault(entry.text, entry.logprob)
     return scores

@@ -2,23 +2,40 @@
 
 import time
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from genq.openai_api.calls import Call
 from genq.openai_api.errors import ApiError
-from genq.openai_api.logprobs import chat_logprobs, completion_logprobs, offsets_in, running_offsets
-from genq_protocol import Logprob, Request, Result, Usage
+from genq.openai_api.logprobs import Scores, chat_logprobs, completion_logprobs, offsets_in, running_offsets
+from genq_protocol import Request, Result, Usage
+from genq_protocol.logprobs import token_bytes
 
 
 def response_body(call: Call, results: Sequence[Result], response_id: str) -> dict[str, Any]:
     """`results` are in the order of `call.requests`. Raises `ApiError` if one timed out in the queue."""
-    choices = []
-    for index, (request, result) in enumerate(zip(call.requests, results, strict=True)):
-        check_ran(result.finish_reason, has_started=result.attempts > 0)
-        answer = _chat_answer(call, result) if call.is_chat else _completion_answer(call, request, result)
-        choices.append({"index": index, **answer, "finish_reason": result.finish_reason})
-    usage = total_usage(call, [result.usage for result in results])
-    return envelope(call, response_id, streamed=False) | {"choices": choices, "usage": usage}
+    choices = [choice_body(call, index, result) for index, result in enumerate(results)]
+    usages = [result.usage for result in results]
+    return whole_body(call, to_jsonable_python(choices), usages, response_id)
+
+
+def choice_body(call: Call, index: int, result: Result) -> dict[str, Any]:
+    """Its arrays of log-probabilities are iterators. Raises `ApiError` if the job timed out in the queue."""
+    check_ran(result.finish_reason, has_started=result.attempts > 0)
+    answer = _chat_answer(call, result) if call.is_chat else _completion_answer(call, call.requests[index], result)
+    return {"index": index, **answer, "finish_reason": result.finish_reason}
+
+
+def whole_body(call: Call, choices: Sequence[object], usages: Sequence[Usage], response_id: str) -> dict[str, Any]:
+    return envelope(call, response_id, streamed=False) | {"choices": choices, "usage": total_usage(call, usages)}
+
+
+def is_scored(call: Call) -> bool:
+    """Whether its jobs write log-probabilities, which make a log hundreds of times as large."""
+    samplings = (request.sampling for request in call.requests)
+    return any(each.logprobs is not None or each.prompt_logprobs is not None for each in samplings)
 
 
 def envelope(call: Call, response_id: str, streamed: bool) -> dict[str, Any]:
@@ -46,11 +63,11 @@ def total_usage(call: Call, usages: Sequence[Usage]) -> dict[str, Any]:
     }
 
 
-def prompt_text(request: Request, scored: Sequence[Logprob]) -> str:
+def prompt_text(request: Request, scored: Scores) -> str:
     """Token ids have no text unless they were scored."""
     if isinstance(request.prompt, str):
         return request.prompt
-    return b"".join(entry.piece for entry in scored).decode(errors="replace")
+    return b"".join(token_bytes(entry.text, entry.raw_bytes) for entry in scored).decode(errors="replace")
 
 
 def _chat_answer(call: Call, result: Result) -> dict[str, Any]:
@@ -65,6 +82,6 @@ def _completion_answer(call: Call, request: Request, result: Result) -> dict[str
     prompt = prompt_text(request, scored)
     logprobs = None
     if result.logprobs is not None:
-        offsets = offsets_in(prompt, scored) + running_offsets(result.logprobs, len(prompt))[:-1]
+        offsets = chain(offsets_in(prompt, scored), running_offsets(result.logprobs, len(prompt))[:-1])
         logprobs = completion_logprobs(scored + result.logprobs, offsets)
     return {"text": prompt + result.text if call.echoes else result.text, "logprobs": logprobs}

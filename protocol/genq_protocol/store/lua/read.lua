@@ -1,9 +1,41 @@
--- A job's events from seq `call.first` on. Returns {the seq before the log's first, 1 if the job has ended,
--- the events, the last seq, its queue, its request if it ended without ever starting}, or nil for an unknown job.
+-- One page of a job's log: its events from seq `call.first` on, until they come to `call.page_bytes`.
+-- With `call.only_if_ended`, a job that has not ended gives no events. Returns nil for an unknown job, and otherwise {
+--   the seq before the log's first, 1 if the job has ended, the events, the log's last seq, the job's queue,
+--   its request if it ended without ever starting,
+--   the first `call.mark_bytes` of the event before the page, which show a reader that the log is still the same }
+
+local SHORT_EVENT = 1024
+local SHORT_EVENTS_AT_ONCE = 128
+
+-- A job that writes tokens without their scores is past the events that can take megabytes.
+local function is_plain_output(event)
+    return #event <= SHORT_EVENT and event:find('"token_ids":[', 1, true) and not event:find('"token_ids":[]', 1, true)
+        and not event:find('"logprobs":', 1, true)
+end
+
+-- Redis cannot tell an event's size without reading it, so events that may be large are read one at a time.
+local function read_page(key, index, length)
+    local events, room, count = {}, call.page_bytes or math.huge, 1
+    while index < length and room > 0 do
+        for _, event in ipairs(redis.call('LRANGE', key, index, index + count - 1)) do
+            if room <= 0 then break end
+            events[#events + 1] = event
+            room = room - #event
+        end
+        index = index + count
+        count = is_plain_output(events[#events]) and SHORT_EVENTS_AT_ONCE or 1
+    end
+    return events
+end
 
 local job = settle(call.id)
 if not job then return nil end
-local base = number(job.base)
-local events = redis.call('LRANGE', KEY.log .. job.id, math.max(0, call.first - base - 1), -1)
-local request = job.ended and last_seq(job) == base + 1 and redis.call('HGET', job.key, 'data') or ''
-return {base, job.ended and 1 or 0, events, last_seq(job), job.queue, request}
+local key, base = KEY.log .. job.id, number(job.base)
+local length = redis.pcall('LLEN', key)
+if type(length) ~= 'number' then length = 0 end  -- The key holds something else, so the log is lost.
+local index = math.max(0, call.first - base - 1)
+
+local events = (job.ended or not call.only_if_ended) and read_page(key, index, length) or {}
+local request = job.ended and length == 1 and redis.call('HGET', job.key, 'data') or ''
+local mark = index > 0 and index <= length and redis.call('LINDEX', key, index - 1):sub(1, call.mark_bytes) or ''
+return {base, job.ended and 1 or 0, events, base + length, job.queue, request, mark}
