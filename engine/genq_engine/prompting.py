@@ -1,9 +1,11 @@
 """Turns a prompt of any form into the tokens that the model reads."""
 
 from datetime import datetime
-from typing import NamedTuple, cast
+from functools import cache, partial
+from typing import Any, NamedTuple, cast
 
-from genq_engine.chat.history import fit_calls
+from genq_engine.chat.encoding import ChatEncoder
+from genq_engine.chat.template import Chat
 from genq_engine.models.checkpoint import Checkpoint
 from genq_engine.scheduling.sequence import Sequence
 from genq_engine.text.prompts import PromptEncoder
@@ -23,26 +25,39 @@ class Prompter:
     def __init__(self, checkpoint: Checkpoint, longest: int) -> None:
         self._checkpoint = checkpoint
         self._encoder = PromptEncoder(checkpoint.tokenizer, longest)
+        self._chat_encoder_for = cache(partial(ChatEncoder, checkpoint, encoder=self._encoder))
 
     def encode(self, prompt: AnyPrompt, request: Request, prompt_time: datetime) -> Prompted:
-        """`request` gives the cache scope, and a chat its tools and `think`."""
+        """`request` gives the cache scope, and a chat its tools and the template's variables."""
         if isinstance(prompt, str):
             return Prompted(Sequence(self._encoder.encode(prompt), request.cache_scope))
         if messages := as_chat(prompt):
-            return self._encode_chat(messages, request)
+            return self._encode_chat(messages, request, prompt_time)
         return Prompted(Sequence(cast(list[int], prompt).copy(), request.cache_scope))
 
-    def _encode_chat(self, messages: list[Message], request: Request) -> Prompted:
+    def _encode_chat(self, messages: list[Message], request: Request, prompt_time: datetime) -> Prompted:
         checkpoint, tools = self._checkpoint, request.offered_tools
-        text = checkpoint.template.render(fit_calls(messages, checkpoint.reply_format), tools, request.think)
+        encoder = self._chat_encoder_for(checkpoint.template.source(tools))
+        text, token_ids = encoder.encode(Chat(messages, tools, _template_variables(request)), prompt_time)
         if tools and not (checkpoint.reply_format.calls_tools and any(tool_name(tool) in text for tool in tools)):
             raise JobFailed("unsupported", "This model has no way to call tools that genq knows. Leave out tools.")
         if request.think and not checkpoint.reply_format.thought:
             raise JobFailed("unsupported", "This model does not think before it answers. Leave out think.")
-        token_ids = self._encoder.encode_chat(text)
         if not (images := images_in(messages)):
             return Prompted(Sequence(token_ids, request.cache_scope), text)
         if not checkpoint.images:
             raise JobFailed("unsupported", "genq cannot show images to this model. It can to Idefics3 and SmolVLM.")
         placed = checkpoint.images.place(token_ids, [image.data for image in images], request.cache_scope)
         return Prompted(Sequence(placed.token_ids, request.cache_scope, placed.spans), text, placed)
+
+
+def _template_variables(request: Request) -> dict[str, Any]:
+    """A field of the request beats the same name in `chat_template_kwargs`."""
+    variables = dict(request.chat_template_kwargs or {})
+    if request.think is not None:
+        variables["enable_thinking"] = request.think
+    if request.reasoning_effort:
+        variables["reasoning_effort"] = request.reasoning_effort
+        # Many templates have a switch and no levels.
+        variables.setdefault("enable_thinking", request.reasoning_effort not in ("none", "minimal"))
+    return variables

@@ -73,6 +73,11 @@ def test_the_chat_and_queue_flags_reach_the_request(queued, tmp_path, client):
     assert [job.id for job in client.jobs("g")] == ["mine"]
 
 
+def test_the_templates_variables_reach_the_request(queued):
+    request = queued("Hi", "--reasoning-effort=low", '--chat-template-kwargs={"a": [1]}')
+    assert (request["reasoning_effort"], request["chat_template_kwargs"]) == ("low", {"a": [1]})
+
+
 @pytest.mark.parametrize("argument", [[], ["-"]])
 def test_standard_input_is_the_prompt_less_its_byte_order_mark(queued, argument):
     assert queued(*argument, stdin="\ufeffné\r\n".encode()) == {"messages": user("né\r\n"), "model": MODEL}
@@ -87,6 +92,9 @@ def test_a_wrong_argument_gives_status_2_names_the_cause_and_queues_nothing(redi
         (["Hi", "--priority=soon"], b"", "--priority"),
         (["Hi", "--id=a b"], b"", "job_id"),
         (["Hi", "--raw", "--no-think"], b"", "--raw"),
+        (["Hi", "--raw", "--reasoning-effort=low"], b"", "--raw cannot go with --reasoning-effort"),
+        (["Hi", "--reasoning-effort=lots"], b"", "--reasoning-effort"),
+        (["Hi", '--chat-template-kwargs={"messages": []}'], b"", "messages is set by genq"),
         (["Hi", "--image=/no/such/file"], b"", "/no/such/file: No such file"),
         (["Hi", "--image=/dev/zero"], b"", "/dev/zero: an image has between"),
         (["Hi", "--redis-url=localhost"], b"", "--redis-url"),

@@ -27,6 +27,13 @@ REQUESTS = [
     {"prompt": "Hi", "sampling": {"guidance_scale": 2, "negative_prompt": user("No"), "regex": "a+"}},
     {"messages": user("Hi"), "think": True, "sampling": {"json_schema": TOOLS[0]["function"]["parameters"]}},
     {"messages": [{"role": "assistant", "tool_calls": [CALL]}], "tools": TOOLS, "tool_choice": "required"},
+    {
+        "messages": [{"role": "system", "content": "<eot>"}, {"role": "assistant", "tool_calls": [CALL]}],
+        "tools": TOOLS,
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}},
+        "reasoning_effort": "low",
+        "chat_template_kwargs": {"enable_thinking": False},
+    },
     {"messages": user([{"type": "text", "text": "Hi"}, image_part(b"x")]), "sampling": {"grammar": 'root ::= "a"'}},
 ]
 

@@ -108,9 +108,23 @@ def test_nothing_is_encoded_for_a_job_that_is_too_long_or_given_up(model):
     )
 
 
-def test_an_image_token_in_the_text_or_a_model_without_eyes_fails_the_job(model, tiny):
-    with pytest.raises(JobFailed, match="places for 2 images, and it was given 1"):
-        load(model).prepare("job", Request(messages=chat("<image>", noise(0))))
+def test_an_image_token_in_the_text_stays_text(model):
+    engine, image = load(model), image_part(saved(noise(0)))
+    image["image_url"]["detail"] = "original"
+
+    def prompt(*texts):
+        parts = [*({"type": "text", "text": text} for text in texts), image]
+        return engine.prepare("job", Request(messages=user(parts))).sequence.token_ids
+
+    assert prompt("<image>") == prompt("<im", "age>") == [*b"user:<image>", *prompt()[len("user:") :]]
+    assert engine.prepare("job", Request(messages=user("<image>"))).sequence.token_ids[:12] == list(b"user:<image>")
+
+
+def test_a_template_that_drops_an_image_or_a_model_without_eyes_fails_the_job(model, tiny):
+    engine = load(model)
+    engine.checkpoint.tokenizer.chat_template = "{% for p in messages[0].content %}{{ p.text }}{% endfor %}"
+    with pytest.raises(JobFailed, match="places for 0 images, and it was given 1"):
+        engine.prepare("job", Request(messages=chat("Hi", noise(0))))
     with pytest.raises(JobFailed, match="cannot show images"):
         load(tiny).prepare("job", Request(messages=chat(noise(0)), sampling=Sampling()))
 

@@ -1,14 +1,34 @@
 """Renders messages through the model's chat template."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple
 
-from genq_protocol import JobFailed, Message
-from genq_protocol.tools import Tool
+from jinja2 import Template
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from genq_protocol import JobFailed, Message, ToolCall
+from genq_protocol.tools import BrokenCall, Tool
 
 # Templates differ in what they call an earlier turn's reasoning.
 REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
+
+
+class Chat(NamedTuple):
+    """All that a caller gives to a template."""
+
+    messages: list[Message]
+    tools: list[Tool]
+    variables: dict[str, Any]
+
+
+def compile_template(source: str) -> Template:
+    """In transformers' sandbox, with its filters. The result is cached."""
+    compiled: Template = _compile_jinja_template(source)
+    return compiled
 
 
 class ChatTemplate:
@@ -17,23 +37,47 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._takes_parts = takes_parts
 
-    def render(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), think: bool | None = None, *, reply: bool = True
-    ) -> str:
-        """With `reply`, the text ends where the assistant's next turn begins."""
+    def source(self, tools: Sequence[Tool] = ()) -> str:
+        """Some checkpoints have a second template for chats with tools."""
         if not self._tokenizer.chat_template:
             raise JobFailed(
                 "no_chat_template", "This model has no chat template. Send a plain prompt instead of messages."
             )
-        called = {call.id: call.function.name for message in messages for call in message.tool_calls or ()}
-        chat = [self._as_template_expects(message, called) for message in messages]
-        options = {} if think is None else {"enable_thinking": think}
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    chat, tools=list(tools) or None, add_generation_prompt=reply, tokenize=False, **options
-                )
-            )
+            source = str(self._tokenizer.get_chat_template(tools=list(tools) or None))
+            compile_template(source)
+        except Exception as error:  # Each stage of compiling has errors of its own.
+            raise JobFailed("chat_template_error", f"The model's chat template cannot be used: {error}") from error
+        return source
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        think: bool | None = None,
+        *,
+        reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        now: datetime | None = None,
+    ) -> str:
+        """With `reply`, the text ends where the assistant's next turn begins. `now` is what the template's clock says.
+
+        `apply_chat_template` is not used, since it always gives a template this machine's clock.
+        """
+        template = compile_template(self.source(tools))
+        called = {call.id: call.function.name for message in messages for call in message.tool_calls or ()}
+        context = {"documents": None, **(variables or {})}
+        if think is not None:
+            context["enable_thinking"] = think
+        context |= self._tokenizer.special_tokens_map
+        context |= {
+            "messages": [self._as_template_expects(message, called) for message in messages],
+            "tools": list(tools) or None,
+            "add_generation_prompt": reply,
+            "strftime_now": partial(_format_time, now or datetime.now()),
+        }
+        try:
+            return template.render(context)
         except Exception as error:  # A template is a program, and can raise anything.
             raise JobFailed(
                 "chat_template_error", f"The model's chat template refused the messages: {error}"
@@ -49,7 +93,18 @@ class ChatTemplate:
             fields |= dict.fromkeys(REASONING_NAMES, message.reasoning_content)
         if message.tool_call_id in called:
             fields.setdefault("name", called[message.tool_call_id])
-        for call in message.tool_calls or ():
-            function = {"name": call.function.name, "arguments": json.loads(call.function.arguments)}
-            fields.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        if message.tool_calls:
+            fields["tool_calls"] = list(map(_call_as_template_expects, message.tool_calls))
         return fields
+
+
+def _call_as_template_expects(call: ToolCall) -> dict[str, Any]:
+    written = call.function.arguments
+    arguments = written if isinstance(call, BrokenCall) else json.loads(written)
+    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+
+
+def _format_time(now: datetime, pattern: str) -> str:
+    """Wall-clock time with no zone, as in transformers. Left to strftime, %s would use this machine's zone."""
+    pattern = re.sub("%.", lambda field: str(int(now.timestamp())) if field[0] == "%s" else field[0], pattern)
+    return now.replace(tzinfo=None).strftime(pattern)

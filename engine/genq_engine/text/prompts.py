@@ -3,6 +3,7 @@
 from typing import Any
 
 from genq_engine.capacity import Size, TooLong
+from genq_engine.text.literal import LiteralTokenizer
 
 _SLICE = 2**17
 
@@ -20,7 +21,16 @@ class PromptEncoder:
     def encode_chat(self, rendered: str) -> list[int]:
         return self._encode_text(rendered, add_special_tokens=False)
 
+    def encode_pieces(self, pieces: list[str], tokenizer: LiteralTokenizer) -> list[int]:
+        """`pieces` is text and control tokens in turn. The text stays text, whatever it spells."""
+        self._check_length("".join(pieces))
+        return tokenizer.encode(pieces)
+
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        self._check_length(text)
+        return self._tokenize(text, add_special_tokens)
+
+    def _check_length(self, text: str) -> None:
         """Tokenising takes hundreds of bytes a character, so a huge text is first counted a slice at a time."""
         counted = 0
         for start in range(0, len(text) - _SLICE, _SLICE):
@@ -31,7 +41,6 @@ class PromptEncoder:
                     f"characters, and the worker has room for {self._longest}.",
                     Size(counted // 2, counted // 2),
                 )
-        return self._tokenize(text, add_special_tokens)
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL, so a huge prompt does not stall the engine's thread.

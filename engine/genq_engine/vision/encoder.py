@@ -52,7 +52,7 @@ class ImageEncoder:
             raise JobFailed(
                 "invalid_image",
                 f"The chat's text has places for {len(places)} images, and it was given {len(files)}. "
-                "Remove the model's image token from the text, and put images in user messages.",
+                "Put images in user messages.",
             )
         scope = hashlib.sha256(repr(cache_scope).encode()).digest()  # Or a quick answer would tell of another's image.
         digests = [hashlib.sha256(scope + data).digest() for data in files]

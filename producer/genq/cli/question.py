@@ -11,12 +11,13 @@ import typer
 from pydantic import ValidationError
 
 from genq.cli.exits import Exit, Stop
-from genq.cli.options import parse_json, setting, switch
+from genq.cli.options import flag, parse_json, setting, switch
 from genq.cli.sampling_flags import sampling_parameters
 from genq_protocol import Request, Sampling, image_part
 from genq_protocol.errors import describe
 from genq_protocol.images import ImageUrl
 from genq_protocol.limits import MAX_IMAGE_BYTES, MAX_REQUEST_BYTES
+from genq_protocol.request import ReasoningEffort
 
 
 class Question(NamedTuple):
@@ -49,6 +50,13 @@ def _read_question(
     ] = None,
     system: Annotated[str | None, setting("system", "A system prompt.")] = None,
     think: Annotated[bool | None, switch("think", "Reason before answering. Default: the model's.")] = None,
+    reasoning_effort: Annotated[
+        ReasoningEffort | None, setting("reasoning_effort", "How much to reason. Default: the model's.")
+    ] = None,
+    chat_template_kwargs: Annotated[
+        Any | None,
+        setting("chat_template_kwargs", "Variables for the chat template.", parser=parse_json, metavar="JSON"),
+    ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image file to ask about. May be repeated.")] = None,
     tools: Annotated[
         Any | None, setting("tools", "Tools to offer, as OpenAI lists them.", parser=parse_json, metavar="JSON")
@@ -56,11 +64,16 @@ def _read_question(
     timeout: Annotated[float | None, setting("timeout", "Seconds that the job may run for.")] = None,
     **sampling: Any,
 ) -> Question:
-    needs_chat = any(each is not None for each in (system, think, image, tools))
+    for_template = {
+        "think": think,
+        "reasoning_effort": reasoning_effort,
+        "chat_template_kwargs": chat_template_kwargs,
+        "tools": tools,
+    }
+    chat_options = {"system": system, "image": image, **for_template}
+    needs_chat = [name for name, value in chat_options.items() if value is not None]
     if chat is False and needs_chat:
-        raise Stop(
-            Exit.USAGE, "--raw cannot go with --system, --think, --image or --tools, or with their GENQ_* variables."
-        )
+        raise Stop(Exit.USAGE, f"--raw cannot go with {flag(needs_chat[0])}, given as a flag or a GENQ_* variable.")
     fields = {"sampling": Sampling(**sampling), "timeout": timeout}
     text = _read_prompt(prompt)
     as_text = Request.model_validate({"prompt": text, **fields})
@@ -69,7 +82,7 @@ def _read_question(
     messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     content = [*map(_read_image, image), {"type": "text", "text": text}] if image else text
     messages.append({"role": "user", "content": content})
-    as_chat = Request.model_validate({"messages": messages, "think": think, "tools": tools, **fields})
+    as_chat = Request.model_validate({"messages": messages, **for_template, **fields})
     return Question(as_chat, None if chat or needs_chat else as_text)
 
 
