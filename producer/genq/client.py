@@ -5,9 +5,9 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, NamedTuple, Self, TypeVar, Unpack
 
-from genq import following
+from genq import following, green_threads
 from genq.async_client import AsyncClient, AsyncJob, find_endpoint, text_of
 from genq.loop_thread import LoopThread
 from genq.submitting import RequestFields
@@ -54,12 +54,27 @@ class Job:
         return self._client._run(lambda client: call(client.handle(self.id)))
 
 
+class _Place(NamedTuple):
+    """Where a backend can be used.
+
+    A forked child has none of its parent's threads and must not share its sockets. A backend that is a greenlet runs
+    only within the real thread that made it.
+    """
+
+    pid: int
+    real_thread: int | None
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls(os.getpid(), threading.get_native_id() if green_threads.are_in_use() else None)
+
+
 class _Backend:
-    """The thread and connections that serve a client in one process."""
+    """The thread and connections that serve a client in one place."""
 
     def __init__(self, owner: "Client", client: AsyncClient) -> None:
         self.client = client
-        self.loop = LoopThread("genq-client")
+        self.loop = LoopThread("genq-client", socket_owner=client)
         self.stop = weakref.finalize(owner, self._stop, os.getpid())
 
     def _stop(self, pid: int) -> None:
@@ -68,13 +83,13 @@ class _Backend:
 
 
 class Client:
-    """Thread-safe, and safe to carry across a fork."""
+    """Safe to share between threads or greenlets, and to carry across a fork."""
 
     def __init__(self, redis_url: str | Endpoint | None = None, *, model: str | None = None) -> None:
         self._endpoint = find_endpoint(redis_url)
         self._model = model
-        self._backends: dict[int, _Backend] = {}
-        self._lock = threading.Lock()
+        self._backends: dict[_Place, _Backend] = {}
+        self._locks: dict[_Place, threading.Lock] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -85,7 +100,8 @@ class Client:
     def close(self) -> None:
         """Close the connections. Jobs go on running."""
         backend = self._backend()
-        backend.stop()
+        for each in list(self._backends.values()):
+            each.stop()
         backend.loop.thread.join()
 
     def submit(self, prompt: str | Sequence[int] | None = None, **fields: Unpack[RequestFields]) -> Job:
@@ -130,9 +146,9 @@ class Client:
         return backend.loop.run(call(backend.client))
 
     def _backend(self) -> _Backend:
-        """A forked child has none of its parent's threads and must not share its sockets."""
-        if (pid := os.getpid()) not in self._backends:
-            with self._lock:
-                if pid not in self._backends:
-                    self._backends[pid] = _Backend(self, AsyncClient(self._endpoint, model=self._model))
-        return self._backends[pid]
+        if (place := _Place.here()) not in self._backends:
+            # One shared lock might have been held at a fork, or made before gevent patched locks.
+            with self._locks.setdefault(place, threading.Lock()):
+                if place not in self._backends:
+                    self._backends[place] = _Backend(self, AsyncClient(self._endpoint, model=self._model))
+        return self._backends[place]

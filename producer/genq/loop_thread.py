@@ -1,25 +1,38 @@
 """An event loop on a background thread, for code that is not async."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator
 from concurrent.futures import CancelledError, Future
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
+from genq import green_threads
 from genq_protocol import RedisUnavailable
 
 T = TypeVar("T")
 
 
 class LoopThread:
-    def __init__(self, name: str) -> None:
-        self._loop = asyncio.new_event_loop()
+    def __init__(self, name: str, socket_owner: object = None) -> None:
+        """`socket_owner` lives as long as the thread, which in a forked child is for ever.
+
+        If the child's garbage collector closed those sockets, they would leave the selector that the parent shares.
+        """
+        self._socket_owner = socket_owner
+        self._is_green = green_threads.are_in_use()
+        self._loop = green_threads.EventLoop() if self._is_green else asyncio.new_event_loop()
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._stopping = False
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self.thread.start()
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        if os.getpid() != self._pid:  # The loop does not run here, so the caller would wait for ever.
+            coroutine.close()
+            raise RuntimeError("A stream that was begun before a fork cannot go on after it. Begin it again.")
         with self._lock:
             if self._stopping:
                 coroutine.close()
@@ -51,5 +64,8 @@ class LoopThread:
             self._stopping = True
 
     def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+        with (
+            green_threads.private_asyncio_state() if self._is_green else nullcontext(),
+            asyncio.Runner(loop_factory=lambda: self._loop) as runner,
+        ):
             runner.get_loop().run_forever()
