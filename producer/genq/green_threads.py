@@ -14,7 +14,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 def are_in_use() -> bool:
@@ -37,7 +40,7 @@ class EventLoop(asyncio.SelectorEventLoop):
         selector.select = select_in_parent_only  # type: ignore[method-assign]
         super().__init__(selector)
 
-    def run_in_executor(self, executor: Executor | None, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+    def run_in_executor(self, executor: Executor | None, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
         """The default executor would keep idle greenlets, which fail noisily when a child exits."""
         single_use = ThreadPoolExecutor(max_workers=1)
         try:
