@@ -7,7 +7,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import torch
 
@@ -17,10 +17,11 @@ from tests.support.chats import TOOLS, save_chat_model
 from tests.support.engines import Outcome, drain, load, user
 from tests.support.fleet import MODEL, eventually
 from tests.support.processes import Processes, send
-from tests.support.servers import RedisServer
+from tests.support.servers import Pair
 
 WORKERS, AT_ONCE, LEASE = 3, 60, 1.0
-FAULTS = ["kill", "freeze", "drain", "restart redis", "stall redis", "drop connections"]
+TIMEOUT = 1.5 * LEASE  # Longer than the lease, as it is by default, and shorter than some stalls.
+FAULTS = ["kill", "freeze", "drain", "restart redis", "stall redis", "drop connections", "failover", "half-open"]
 
 THINK, END_THINK, CALL, END_CALL = range(259, 263)
 FEW = list("aboz€".encode())  # Repeats, half-written characters and half-matched stops are then common.
@@ -60,9 +61,10 @@ def undisturbed(checkpoint, requests):
 
 
 class Chaos:
-    def __init__(self, server, workers, seed):
+    def __init__(self, servers, url, workers, seed):
         self.counts = Counter()
-        self._server, self._workers, self._rng = server, workers, random.Random(seed)
+        self._servers, self._url, self._workers = servers, url, workers
+        self._rng = random.Random(seed)
         self._fleet = []
 
     async def run(self, requests, expected, faults):
@@ -72,7 +74,7 @@ class Chaos:
         plan = [FAULTS[n % len(FAULTS)] for n in range(faults)]
         self._rng.shuffle(plan)
         cancels = {r.job_id: self._rng.randint(0, 6) for r in requests if self._rng.random() < 0.1}
-        async with AsyncClient(self._server.url, model=MODEL) as client, asyncio.TaskGroup() as tasks:
+        async with AsyncClient(self._url, model=MODEL) as client, asyncio.TaskGroup() as tasks:
             await client.workers()
             troubling = None
             for number, request in enumerate(requests):
@@ -86,7 +88,7 @@ class Chaos:
             self._drain(worker)
 
     def _trouble(self, fault):
-        rng, server = self._rng, self._server
+        rng, server = self._rng, self._servers.primary
         self.counts[fault] += 1
         worker = self._fleet[place := rng.randrange(WORKERS)]
         if fault == "freeze":
@@ -99,12 +101,18 @@ class Chaos:
         elif fault == "drop connections":
             for kind in ("normal", "pubsub"):
                 server.redis.client_kill_filter(_type=kind)
+        elif fault == "failover":
+            self._servers.swap_roles()
+            time.sleep(rng.uniform(0, 2) * LEASE)
+            self._servers.move_address()
+        elif fault == "half-open":
+            self._servers.proxy.go_half_open()
         else:
             with server.down() if fault == "restart redis" else server.frozen():
                 time.sleep(rng.uniform(0, 2) * LEASE)
 
     def _drain(self, worker):
-        eventually(lambda: self._server.redis.exists(f"rq:worker:{worker.name}"))
+        eventually(lambda: self._servers.primary.redis.exists(f"rq:worker:{worker.name}"))
         worker.terminate()
         worker.join(60)
         assert worker.exitcode == 0
@@ -146,12 +154,15 @@ def run_chaos(program, checkpoint, seed, jobs, faults):
     requests = list(make_requests(random.Random(seed), jobs))
     expected = undisturbed(checkpoint, requests)
     engine = {"max_jobs": 16, "chunk_size": 64, "kv_cache_tokens": 3072, "speculation": True}
-    with (
-        RedisServer(program, "--appendonly", "yes", "--appendfsync", "always") as server,
-        Processes(server.url, checkpoint, step_seconds=0.003, engine=engine, lease=LEASE, grace=0.05) as workers,
-    ):
-        chaos = Chaos(server, workers, seed)
+    with ExitStack() as stack:
+        servers = stack.enter_context(Pair(program, "--appendonly", "yes", "--appendfsync", "always"))
+        url = f"{servers.url}?socket_timeout={TIMEOUT}"
+        workers = stack.enter_context(
+            Processes(url, checkpoint, step_seconds=0.003, engine=engine, lease=LEASE, grace=0.05)
+        )
+        chaos = Chaos(servers, url, workers, seed)
         asyncio.run(chaos.run(requests, expected, faults))
+        server = servers.primary
         assert server.immortal_keys() == []
         assert {server.redis.xlen(f"rq:results:{request.job_id}") for request in requests} <= {0, 1}
         assert {worker.exitcode for worker in workers.started} <= {0, -signal.SIGKILL}

@@ -103,9 +103,6 @@ class Pair(ExitStack):
         self.replica = self._start(program, options)
         self.proxy = self.enter_context(Proxy(self.primary))
         self.url = self.proxy.url
-        self.attach_replica()
-
-    def attach_replica(self):
         self.replica.redis.replicaof("127.0.0.1", self._ports[self.primary])
         self._wait_for_replica()
 
@@ -130,6 +127,9 @@ class Pair(ExitStack):
     def _wait_for_replica(self):
         eventually(lambda: self.primary.redis.info("replication").get("slave0", {}).get("state") == "online")
         eventually(lambda: self.replica.redis.info("replication")["master_link_status"] == "up")
+        # After a full sync it rewrites its append-only file, and until then would not survive a kill.
+        rewrites = "aof_rewrite_in_progress", "aof_rewrite_scheduled"
+        eventually(lambda: not any(map(self.replica.redis.info("persistence").get, rewrites)))
 
 
 class LossyProxy(ExitStack):
