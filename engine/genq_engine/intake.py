@@ -10,8 +10,9 @@ from genq_engine.prompting import Prompted, Prompter
 from genq_engine.replying import Replier
 from genq_engine.sampling.breakers import breakers_for
 from genq_engine.sampling.chain import Chain
-from genq_engine.sampling.defaults import resolve_sampling
+from genq_engine.sampling.defaults import guidance_scale, resolve_sampling
 from genq_engine.sampling.dry import Dry
+from genq_engine.sampling.rules import JobRules
 from genq_engine.scheduling.block_pool import BlockPool
 from genq_engine.speculation import Drafter
 from genq_protocol import PRIORITIES, JobFailed, Logprob, Request, Sampling
@@ -46,7 +47,7 @@ class Intake:
             needs_to_go_on=self.capacity.needs(lengths, max_tokens + 1) if is_cut_short else None,
             prompt_time=prompt_time,
             stop_ids=stop_ids,
-            chain=self._chain(sampling, prompt, stop_ids),
+            chain=self._chain(request, sampling, prompt, stop_ids),
             constraint=constraint,
             output=output,
             drafter=Drafter(),
@@ -61,7 +62,8 @@ class Intake:
     def _encode_prompts(self, request: Request, prompt_time: datetime) -> list[Prompted]:
         sampling = request.sampling
         prompts = {"prompt": self._prompter.encode(request.messages or request.prompt or [], request, prompt_time)}
-        if sampling.guidance_scale not in (None, 1) and sampling.max_tokens != 0:
+        scale = guidance_scale(sampling, self._checkpoint.sampling_defaults)
+        if scale not in (None, 1) and sampling.max_tokens != 0:
             given = sampling.negative_prompt
             negative = prompts["prompt"].sequence.token_ids[-1:] if given is None else given
             prompts["negative_prompt"] = self._prompter.encode(negative, request, prompt_time)
@@ -82,15 +84,18 @@ class Intake:
                 f"Token id {highest} in {field} is outside this model's vocabulary (0 to {vocab_size - 1}).",
             )
 
-    def _chain(self, sampling: Sampling, prompt: list[int], stop_ids: frozenset[int]) -> Chain:
+    def _chain(self, request: Request, sampling: Sampling, prompt: list[int], stop_ids: frozenset[int]) -> Chain:
         vocabulary = self._checkpoint.vocabulary
         breakers = breakers_for(tuple(sampling.dry_sequence_breakers), vocabulary) if Dry.wanted_by(sampling) else None
-        return Chain(sampling, prompt, vocabulary.size, stop_ids, breakers)
+        rules = self._checkpoint.generation_rules
+        job_rules = JobRules(rules, request.sampling, prompt, self._checkpoint.eos_ids) if rules.affect_logits else None
+        return Chain(sampling, prompt, vocabulary.size, stop_ids, breakers, job_rules)
 
     def _catch_up(self, job: Job, progress: Progress) -> None:
         """Set the job at the point that it had reached, which for a new one is its start."""
         scored = progress.prompt_logprobs
-        if job.sampling.prompt_logprobs is not None:
+        # A job that has begun to write has scored its whole prompt, even if that was in other tokens than these.
+        if job.sampling.prompt_logprobs is not None and not progress.token_ids:
             job.sequence.unscored = range(max(scored - 1, 0), job.prompt_tokens - 1)
             if not scored:
                 first = job.sequence.token_ids[0]

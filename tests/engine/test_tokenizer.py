@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
+from PIL import Image
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
@@ -14,6 +15,7 @@ from genq_engine.text.prompts import PromptEncoder
 from genq_protocol import ModelError, Sampling
 from tests.support.engines import add, generate, greedy, load, script
 from tests.support.models import DISTILGPT2, SMOL, SMOLVLM, save_tiny
+from tests.support.vision import save_tiny_vision
 
 STEPS = "Steps:\n\n1. Boil"
 TEXTS = [
@@ -183,3 +185,14 @@ def test_a_checkpoint_with_no_tokenizer_is_refused(tmp_path, model_type):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=r"no tokenizer\.json"):
         ours(str(tmp_path))
+
+
+def test_a_vision_model_and_its_processor_follow_the_file(tmp_path):
+    model = save_tiny_vision(tmp_path)
+    truth = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "GemmaTokenizer"}))
+    checkpoint = load(model).checkpoint
+    assert encode(checkpoint.tokenizer, STEPS) == truth.encode(STEPS).ids
+    layout = checkpoint.images.tower.lay_out(Image.new("RGB", (64, 64)))
+    assert "\n\n<fake_token_around_image><global-img><image>" in truth.decode(layout.token_ids, False)

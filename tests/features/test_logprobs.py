@@ -80,3 +80,11 @@ def test_the_bytes_of_a_character_that_spans_tokens_are_kept(tiny):
     scored = generate(load(tiny), "a€", Sampling(max_tokens=0, prompt_logprobs=0)).prompt_logprobs[-4:]
     assert [entry.raw_bytes for entry in scored] == [None, [0xE2], [0x82], [0xAC]]
     assert b"".join(entry.piece for entry in scored).decode() == "a€"
+
+
+def test_a_job_that_scored_its_prompt_in_fewer_tokens_writes_on_and_scores_no_more(tiny):
+    engine, prompt = load(tiny), random_ids(30)
+    expected = generate(engine, prompt, greedy(6)).token_ids
+    add(engine, "job", prompt, greedy(6, prompt_logprobs=0), Progress(expected[:2], prompt_logprobs=25))
+    outcome = drain(engine)["job"]
+    assert (outcome.token_ids, outcome.prompt_logprobs) == (expected[2:], [])

@@ -72,7 +72,7 @@ def test_dry_kept_up_token_by_token_equals_dry_worked_out_afresh(seed):
     history = rng.choices(range(4), [8, 8, 2, 1], k=rng.randint(1, 25))
     chain = make_chain(params, 4, history)
     for _ in range(50):
-        edit = chain.next_row().edits[2]
+        edit = chain.next_row().edits[-1]
         assert (dict(zip(*edit[:2], strict=True)) if edit else {}) == pytest.approx(plain_dry(history, params.get))
         history.append(rng.choice([history[-3:][0]] * 4 + [rng.randrange(4)]))
         chain.push(history[-1])

@@ -7,6 +7,8 @@ from genq_engine.sampling.breakers import Breakers
 from genq_engine.sampling.chain import Chain
 from genq_engine.sampling.defaults import model_defaults, resolve_sampling
 from genq_engine.sampling.dry import Dry
+from genq_engine.sampling.generation_config import GenerationRules
+from genq_engine.sampling.rules import JobRules
 from genq_engine.sampling.sampler import Sampler
 from genq_protocol import Sampling
 
@@ -14,11 +16,12 @@ CPU = torch.device("cpu")
 SAMPLERS = {"cpu": Sampler(choose_kernels(CPU, torch.float32)), "reference": Sampler(Kernels(CPU, torch.float32))}
 
 
-def make_chain(params, vocab_size, prompt=(), written=()):
+def make_chain(params, vocab_size, prompt=(), written=(), generation=None):
     params = {"seed": 7} | params
     breakers = Breakers([([head], tuple(tail)) for head, *tail in params.pop("dry_breaker_tokens", [])], vocab_size)
     sampling = resolve_sampling(Sampling(**params), model_defaults({}), 10**6)
-    chain = Chain(sampling, prompt, vocab_size, breakers=breakers if Dry.wanted_by(sampling) else None)
+    rules = generation and JobRules(GenerationRules.read(generation, vocab_size), sampling, prompt, frozenset())
+    chain = Chain(sampling, prompt, vocab_size, breakers=breakers if Dry.wanted_by(sampling) else None, rules=rules)
     for token_id in written:
         chain.push(token_id)
     return chain

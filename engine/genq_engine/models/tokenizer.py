@@ -5,7 +5,6 @@ gives other ids for a checkpoint that differs from its family, and nonsense for 
 transformers supplies the chat template and the names of the special tokens, and the file supplies the tokenizer itself.
 """
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,10 +38,14 @@ def load_tokenizer(files: ModelFiles, vocab_size: int) -> LoadedTokenizer:
 
 def _load_beside_file(files: ModelFiles) -> Any:
     """The checkpoint's own class is tried first, because it knows the special tokens that the config leaves out."""
-    with suppress(Exception):  # The class may be the checkpoint's own code, or fail on another kind of vocabulary.
+    try:
         tokenizer = AutoTokenizer.from_pretrained(files.name, **files.options)
-        if isinstance(tokenizer, PreTrainedTokenizerFast):
-            return tokenizer
+    except OSError:  # Trouble with the hub or the disk must not decide which class is used.
+        raise
+    except Exception:  # The class may be the checkpoint's own code, or fail on another kind of vocabulary.
+        tokenizer = None
+    if isinstance(tokenizer, PreTrainedTokenizerFast):
+        return tokenizer
     return PreTrainedTokenizerFast.from_pretrained(files.name, **files.options)
 
 
@@ -80,7 +83,7 @@ def _declared_tokens(tokenizer: Any, backend: Tokenizer, config: dict[str, Any])
         text = getattr(tokenizer, name)
         if text and (config.get(name) or backend.token_to_id(text) is not None):
             markers.add(text)
-    numbered = tokenizer.init_kwargs.get("added_tokens_decoder", {})
+    numbered: dict[int, AddedToken] = tokenizer.init_kwargs.get("added_tokens_decoder", {})
     markers -= {token.content for token in numbered.values()}
     named = {token_id: token for token_id, token in tokenizer.added_tokens_decoder.items() if token.content in markers}
     return named | numbered

@@ -1,8 +1,8 @@
-"""The stages from top-n-sigma to temperature, as llama.cpp defines them. Each changes its logits in place.
+"""The stages from top-n-sigma to temperature, as llama.cpp defines them, and transformers' two cut-offs.
 
-Logits are [rows, columns] float32, and -inf where a token has been removed. Stages that need an order are given
-only the best columns, in rank order, and a summary of the `whole` row if the rest are still live. The others
-take the columns in any order in which equal logits have rising ids.
+Each changes its logits in place. Logits are [rows, columns] float32, and -inf where a token has been removed. Stages
+that need an order are given only the best columns, in rank order, and a summary of the `whole` row if the rest are
+still live. The others take the columns in any order in which equal logits have rising ids.
 """
 
 import torch
@@ -78,11 +78,28 @@ def temperature(logits: Tensor, knobs: Columns, kernels: Kernels) -> None:
         logits.copy_(saturated(logits / heat, logits))
 
 
+def epsilon_cutoff(logits: Tensor, knobs: Columns) -> None:
+    _remove_below(logits, knobs["epsilon_cutoff"])
+
+
+def eta_cutoff(logits: Tensor, knobs: Columns, whole: Summary) -> None:
+    eta = knobs["eta_cutoff"]
+    _remove_below(logits, eta.minimum(eta.sqrt() * (-_entropy(whole)).exp()))
+
+
+def _remove_below(logits: Tensor, probability: Tensor) -> None:
+    """The best token always stays."""
+    logits.masked_fill_((logits.softmax(dim=1) < probability) & (logits < _best(logits)), REMOVED)
+
+
+def _entropy(whole: Summary) -> Tensor:
+    return whole.mass.log() - whole.weighted_gaps / whole.mass
+
+
 def _dynamic_temperature(logits: Tensor, knobs: Columns, whole: Summary) -> Tensor:
     centre, reach, count = knobs["temperature"], knobs["dynatemp_range"], _count(logits > REMOVED)
     low = (centre - reach).clamp_(min=0)
-    entropy = whole.mass.log() - whole.weighted_gaps / whole.mass
-    heat = low + (centre + reach - low) * (entropy / count.log()).clamp_(0, 1) ** knobs["dynatemp_exponent"]
+    heat = low + (centre + reach - low) * (_entropy(whole) / count.log()).clamp_(0, 1) ** knobs["dynatemp_exponent"]
     return heat.where(count > 1, 1).where(reach > 0, centre)
 
 

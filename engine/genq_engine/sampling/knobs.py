@@ -28,6 +28,8 @@ class Knobs(NamedTuple):
     temperature: float = 1.0
     dynatemp_range: float = 0.0
     dynatemp_exponent: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
     mirostat: int = 0
     mu: float = 0.0
     draw: float = 0.0  # In [0, 1).

@@ -1,6 +1,6 @@
 """Which tokens a job may write next, as one bit for each token of the vocabulary."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -27,10 +27,14 @@ class Restrictions:
         if sampling.allowed_token_ids:
             self._allowed &= bits_of(sampling.allowed_token_ids, vocab_size)
 
-    def allowed(self, position: int, by_grammar: Bits | None) -> Bits | None:
-        """None allows every token. Raises `JobFailed` if there is none."""
+    def allowed(self, position: int, by_grammar: Bits | None, by_model: Sequence[Bits] = ()) -> Bits | None:
+        """None allows every token. Raises `JobFailed` if there is none.
+
+        The masks `by_model` are applied in turn. One that would leave no token is skipped, so what a job demands
+        outranks its model's generation config.
+        """
         too_soon = position < self._min_tokens
-        if not (self._always or too_soon) and by_grammar is None:
+        if not (self._always or too_soon or by_model) and by_grammar is None:
             return None
         bits: Bits = self._allowed if by_grammar is None else self._allowed & by_grammar[: len(self._allowed)]
         if too_soon:
@@ -43,4 +47,7 @@ class Restrictions:
                 f"No token may be written at position {position} of the output: between them, allowed_token_ids, "
                 "the bans in logit_bias, min_tokens and the constraint rule out every one.",
             )
+        for mask in by_model:
+            if (narrowed := bits & mask).any():
+                bits = narrowed
         return bits

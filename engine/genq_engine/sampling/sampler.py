@@ -162,6 +162,10 @@ class Sampler:
         if knobs.use("xtc_threshold"):
             filters.xtc(logits, knobs)
         filters.temperature(logits, knobs, self._kernels)
+        if knobs.use("epsilon_cutoff"):
+            filters.epsilon_cutoff(logits, knobs)
+        if knobs.use("eta_cutoff"):
+            filters.eta_cutoff(logits, knobs, self._kernels.summarise(logits))
         return settled
 
     def _run_mirostat(self, logits: Tensor, knobs: Columns, version: int, vocab_size: int) -> Tensor:

@@ -1,0 +1,34 @@
+"""A hash that is equal for two workers exactly when one may continue the other's text."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+_SAMPLES_PER_TENSOR = 256
+
+
+def fingerprint(config_file: Path, tokenizer_identity: bytes, model: Any) -> str:
+    """Training moves every value of a tensor it touches, so a sample of each tells weights apart.
+
+    The samples are rounded to bfloat16, so a model has one fingerprint whether it was loaded in float32 or bfloat16.
+    """
+    digest = hashlib.sha256(config_file.read_bytes())
+    digest.update(tokenizer_identity)
+    for weight in model.parameters():
+        sample = weight.detach().flatten()[:: weight.numel() // _SAMPLES_PER_TENSOR | 1]
+        digest.update(sample.bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def spoils_samples(dtype: torch.dtype, weight_files: list[Path]) -> bool:
+    """Rounding to float16 and then to bfloat16 can give another value than rounding to bfloat16 at once."""
+    return dtype == torch.float16 and any(_stored_dtypes(path) & {"BF16", "F32", "F64"} for path in weight_files)
+
+
+def _stored_dtypes(path: Path) -> set[str]:
+    with safe_open(path, "pt") as tensors:
+        names = tensors.keys()
+        return {tensors.get_slice(name).get_dtype() for name in names}

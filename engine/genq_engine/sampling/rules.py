@@ -1,0 +1,111 @@
+"""Follows one job through the rules in its model's generation config, as transformers' logits processors would."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from genq_engine.sampling.edits import Edit, bias_edit
+from genq_engine.sampling.generation_config import GenerationRules
+from genq_engine.sampling.restrictions import Bits, bits_of
+from genq_protocol import Sampling
+
+
+class NGrams:
+    """Which tokens would complete an n-gram that has been seen."""
+
+    def __init__(self, size: int, token_ids: list[int]) -> None:
+        self._size = size
+        self._followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        for end in range(size, len(token_ids) + 1):
+            self.note(token_ids, end)
+
+    def note(self, token_ids: list[int], end: int) -> None:
+        """Take the n-gram that ends just before index `end`."""
+        if end >= self._size:
+            self._followers[tuple(token_ids[end - self._size : end - 1])].add(token_ids[end - 1])
+
+    def completions(self, token_ids: list[int]) -> Iterable[int]:
+        return self._followers.get(_last(token_ids, self._size - 1), ())
+
+
+class JobRules:
+    """Its state depends only on the tokens pushed, so replaying them rebuilds it."""
+
+    def __init__(self, rules: GenerationRules, asked: Sampling, prompt: Sequence[int], eos_ids: frozenset[int]) -> None:
+        """`asked` is the request's own sampling, so its `max_tokens` does not depend on the worker's room."""
+        self.epsilon_cutoff = rules.epsilon_cutoff
+        self.eta_cutoff = rules.eta_cutoff
+        self._rules = rules
+        self._eos_ids = eos_ids
+        self._text = list(prompt)
+        # The next three are lengths of the whole text, prompt included.
+        self._min_length = _min_length(rules, asked, len(prompt))
+        self._begin_length = len(prompt) + bool(len(prompt) == 1 and rules.forced_bos_token_id)
+        self._last_length = None if asked.max_tokens is None else len(prompt) + asked.max_tokens - 1
+        self._text_ngrams = self._ngrams(rules.no_repeat_ngram_size)
+        self._prompt_ngrams = self._ngrams(rules.encoder_no_repeat_ngram_size)
+        self._prompt_bonus = _prompt_bonus(rules.encoder_repetition_penalty, prompt)
+
+    @property
+    def forces_end(self) -> bool:
+        """Whether the next token is made to be EOS because `max_tokens` allows no more."""
+        return bool(self._rules.forced_eos_token_id) and len(self._text) == self._last_length
+
+    def push(self, token_id: int) -> None:
+        self._text.append(token_id)
+        if self._text_ngrams:
+            self._text_ngrams.note(self._text, len(self._text))
+
+    def masks(self) -> Iterator[Bits]:
+        """The tokens that each rule allows next. The rule that transformers applies last, and so lets win, is first."""
+        rules, length = self._rules, len(self._text)
+        if rules.unsuppressed is not None:
+            yield rules.unsuppressed
+        if rules.begin_suppress_tokens and length == self._begin_length:
+            yield ~bits_of(rules.begin_suppress_tokens, rules.vocab_size)
+        if self.forces_end:
+            yield bits_of(rules.forced_eos_token_id, rules.vocab_size)
+        if rules.forced_bos_token_id and length == 1:
+            yield bits_of(rules.forced_bos_token_id, rules.vocab_size)
+        for banned in self._bans():
+            if banned:
+                yield ~bits_of(banned, rules.vocab_size)
+
+    def edits(self) -> tuple[Edit | None, Edit | None]:
+        """`sequence_bias`, and then `encoder_repetition_penalty`."""
+        return bias_edit(pair for pair in self._biases() if pair[1] != -math.inf), self._prompt_bonus
+
+    def _bans(self) -> Iterator[Iterable[int]]:
+        if len(self._text) < self._min_length:
+            yield self._eos_ids
+        yield [token_id for token_id, bias in self._biases() if bias == -math.inf]
+        for ngrams in filter(None, (self._prompt_ngrams, self._text_ngrams)):
+            yield ngrams.completions(self._text)
+
+    def _biases(self) -> Iterator[tuple[int, float]]:
+        """Each token that would complete a listed sequence, with that sequence's bias."""
+        for length, by_prefix in self._rules.biases.items():
+            yield from by_prefix.get(_last(self._text, length), {}).items()
+
+    def _ngrams(self, size: int) -> NGrams | None:
+        return NGrams(size, self._text) if size > 0 else None
+
+
+def _last(token_ids: list[int], count: int) -> tuple[int, ...]:
+    return tuple(token_ids[-count:]) if count else ()
+
+
+def _min_length(rules: GenerationRules, asked: Sampling, prompt_length: int) -> int:
+    if asked.min_tokens:  # The job's own minimum replaces the model's.
+        return 0
+    return rules.min_length if rules.min_new_tokens is None else prompt_length + rules.min_new_tokens
+
+
+def _prompt_bonus(penalty: float, prompt: Sequence[int]) -> Edit | None:
+    """For a decoder, the "encoder's" tokens are the prompt's, and a penalty above 1 favours them."""
+    if penalty == 1:
+        return None
+    token_ids = np.unique(prompt)
+    return Edit(token_ids, np.zeros(len(token_ids)), 1 / penalty)
