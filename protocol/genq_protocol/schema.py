@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from genq_protocol.limits import MAX_JSON_DEPTH
+from genq_protocol.limits import MAX_JSON_DEPTH, MAX_OBJECT_VALUES
 
 
 class Input(BaseModel):
@@ -40,6 +40,20 @@ def plain_json(value: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(str(error)) from None
 
 
+def _few_values(value: dict[str, Any]) -> dict[str, Any]:
+    """It runs before the value is copied."""
+    count = 0
+    unseen: list[Any] = [value]
+    while unseen:
+        container = unseen.pop()
+        count += len(container)
+        if count > MAX_OBJECT_VALUES:
+            raise ValueError(f"it has more than {MAX_OBJECT_VALUES} values")
+        children = container.values() if isinstance(container, dict) else container
+        unseen += (child for child in children if isinstance(child, dict | list | tuple))
+    return value
+
+
 def check_depth(value: object, allowed: int) -> None:
     if isinstance(value, dict | list | tuple):
         if not allowed:
@@ -51,5 +65,5 @@ def check_depth(value: object, allowed: int) -> None:
 ENCODABLE = AfterValidator(_encodable)  # After any length, or the message would count items and not characters.
 Text = Annotated[str, ENCODABLE]
 Name = Annotated[str, Field(min_length=1, max_length=256), ENCODABLE]
-JsonObject = Annotated[dict[str, Any], AfterValidator(plain_json)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(_few_values), AfterValidator(plain_json)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]

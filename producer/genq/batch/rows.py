@@ -9,6 +9,7 @@ from genq.batch.errors import INCOMPLETE
 from genq.batch.ledger import Entry
 from genq.batch.lines import Line
 from genq.batch.records import error_details
+from genq.chat_size import chat_excess
 from genq.json_size import measure_json
 from genq.openai_api import CHAT, COMPLETIONS, Call, error_response, parse_call, response_body
 from genq.openai_api.responses import check_ran
@@ -92,7 +93,11 @@ def _read_request(given: Json, defaults: Json) -> Request:
         raise ValueError("sampling: give an object, or put its fields beside the prompt")
     if twice := nested.keys() & given.keys():
         raise ValueError(f"{shortened(min(twice))}: it is both in sampling and beside it")
-    request = Request.model_validate(defaults | fields | {"sampling": Sampling.model_validate(nested | given)})
+    settings = nested | given
+    for field, chat in [("messages", fields.get("messages")), ("negative_prompt", settings.get("negative_prompt"))]:
+        if excess := chat_excess(chat):
+            raise ValueError(f"{field}: {excess}")
+    request = Request.model_validate(defaults | fields | {"sampling": Sampling.model_validate(settings)})
     if not request.model:
         raise ValueError("model: name one in the row, or give --model")
     return request

@@ -26,4 +26,6 @@ def cache_scope(body: Body) -> str | None:
 
 def _derive(kind: str, names: list[Any]) -> str:
     """A hash, so that a name may be of any length, and is never stored."""
-    return f"{_DERIVED}{kind}:{hashlib.sha256(json.dumps(names).encode()).hexdigest()}"
+    texts = [name if isinstance(name, str) else json.dumps(name) for name in names]
+    digests = [hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32] for text in texts]
+    return f"{_DERIVED}{kind}:{':'.join(digests)}"

@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from genq.chat_size import chat_excess
+from genq.json_size import measure_json
 from genq.openai_api.bodies import ChatBody, CompletionBody
 from genq.openai_api.cache_scope import cache_scope
 from genq.openai_api.errors import ApiError, invalid
@@ -18,6 +20,7 @@ from genq_protocol.limits import MAX_REQUEST_BYTES
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 MOST_CHOICES = 2048
+_MOST_SETTINGS_MEMORY = 256 * 2**20
 
 _JOB_FIELDS = ("model", "priority", "timeout", "queue_timeout")
 _REQUEST = TypeAdapter(Request)
@@ -59,6 +62,9 @@ def parse_call(url: str, given: object, **defaults: Any) -> Call:
         raise ApiError(404, f"genq serves only {CHAT} and {COMPLETIONS}.", code="unknown_url")
     if not isinstance(given, dict):
         raise ApiError(400, "The body is not a JSON object.")
+    for field in ("messages", "negative_prompt"):
+        if excess := chat_excess(given.get(field)):
+            raise invalid(field, excess)
     try:
         body = ChatBody.model_validate(given) if url == CHAT else CompletionBody.model_validate(given)
         passed_on = dict(body.model_extra or {})
@@ -83,7 +89,17 @@ def _requests(body: ChatBody | CompletionBody, shared: dict[str, Any], sampling:
     return requests
 
 
+def _check_settings_fit(sampling: Sampling, choices: int) -> None:
+    """Each choice's result has its own copy of the settings, which may hold a schema or a long list of ids."""
+    if choices == 1:
+        return
+    settings = measure_json(sampling.model_dump_json(exclude_defaults=True).encode())
+    if choices * settings.memory > _MOST_SETTINGS_MEMORY:
+        raise ApiError(413, f"The sampling settings are too large to repeat for {choices} choices. Ask for fewer.")
+
+
 def _chat(body: ChatBody, shared: dict[str, Any], sampling: Sampling) -> Request:
+    _check_settings_fit(sampling, body.n)
     if body.response_format and _forces_a_call(body.tool_choice):
         sampling = sampling.model_copy(update={"json_schema": None})  # A forced call leaves no answer to shape.
     fields = {
@@ -112,6 +128,7 @@ def _completions(body: CompletionBody, shared: dict[str, Any], sampling: Samplin
     prompts = body.prompt if is_many else [body.prompt]
     if len(prompts) * body.n > MOST_CHOICES:
         raise invalid("prompt", f"a call may have at most {MOST_CHOICES} choices, over all of its prompts")
+    _check_settings_fit(sampling, len(prompts) * body.n)
     for prompt in prompts:
         # Only a worker has the tokenizer, so the text of token ids comes back with their scores.
         is_scored = body.echo and (sampling.logprobs is not None or not isinstance(prompt, str))
