@@ -123,12 +123,14 @@ class Job(Schedulable):
         for sequence in self.sequences:
             sequence.token_ids.append(token_id)
         if token_id in self.stop_ids:
+            self.output.end_at(token_id)
             return [], "stop"
         self.chain.push(token_id)
         try:
-            pieces = self._write(token_id)
+            role = self.constraint.take(token_id) if self.constraint else "marked"
         except JobFailed as failure:
             return [], failure
+        pieces = self.output.push(token_id, may_stop=self.completion_tokens > self.sampling.min_tokens, role=role)
         if self.output.stopped or (self.constraint and self.constraint.is_complete):
             return pieces, "stop"
         return pieces, "length" if self.completion_tokens >= self.max_tokens else None
@@ -139,11 +141,3 @@ class Job(Schedulable):
         if ending == "length" and self.output.stopped:
             ending = "stop"
         return pieces, "tool_calls" if ending == "stop" and self.output.has_called else ending
-
-    def _write(self, token_id: int) -> list[Piece]:
-        if self.constraint:
-            self.constraint.take(token_id)
-        pieces = self.output.push(token_id, may_stop=self.completion_tokens > self.sampling.min_tokens)
-        if self.constraint:
-            self.constraint.note(pieces)
-        return pieces

@@ -1,43 +1,71 @@
 """Builds what reads a job's tokens as they are drawn: its text, its reply parser and its constraint."""
 
 from genq_engine.chat.reply import Reply
-from genq_engine.constraints.constraint import Constraint
+from genq_engine.chat.response_templates import TAG
+from genq_engine.chat.tool_calls import is_strict
+from genq_engine.constraints.constraint import Constraint, Reader
 from genq_engine.models.checkpoint import Checkpoint
 from genq_engine.prompting import Prompted
 from genq_engine.text.detokenizer import Detokenizer, special_tokens
+from genq_engine.text.marker_stops import MarkerStops
 from genq_engine.text.output import Output
+from genq_engine.text.stop_strings import StopStrings
+from genq_engine.text.unknown_thought import UnknownThought
 from genq_protocol import JobFailed, Request, Sampling
+
+
+def needs_grammar(request: Request) -> bool:
+    return bool(request.sampling.constraint) or request.must_call or any(map(is_strict, request.callable_tools))
 
 
 class Replier:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        special = special_tokens(checkpoint.tokenizer.backend_tokenizer)
-        self._hidden_in_text = frozenset(special)
-        self._hidden_in_chat = self._hidden_in_text - checkpoint.reply_format.markers_among(special)
+        self._format = checkpoint.reply_format
+        self._special = special_tokens(checkpoint.tokenizer.backend_tokenizer)
+        markers = self._format.markers_among(self._special)
+        self._hidden_in_reply = {token_id: text for token_id, text in self._special.items() if token_id not in markers}
 
     def prepare(self, request: Request, prompt: Prompted, sampling: Sampling) -> tuple[Output, Constraint | None]:
+        output = self._output(request, prompt, sampling)
+        return output, self._constraint(request, prompt) if needs_grammar(request) else None
+
+    def _output(self, request: Request, prompt: Prompted, sampling: Sampling) -> Output:
         reply = self._reply(request, prompt.chat_text)
-        is_constrained = sampling.constraint or request.must_call
-        constraint = self._constraint(request, reply) if is_constrained else None
-        output = self._output(prompt.sequence.token_ids, reply, sampling, is_chat=request.messages is not None)
-        return output, constraint
+        hidden = self._hidden_in_reply if reply else self._special
+        marker_stops = [stop for stop in sampling.stop if self._has_marker(stop, is_parsed=reply is not None)]
+        answer_stops = [stop for stop in sampling.stop if stop not in marker_stops]
+        may_think = prompt.chat_text is not None and self._format.unknown_openers and not (reply and reply.is_thinking)
+        return Output(
+            self._detokenizer(request, prompt, hidden),
+            hidden,
+            MarkerStops(marker_stops) if marker_stops else None,
+            UnknownThought(self._format.unknown_openers, self._format.end_texts) if may_think else None,
+            reply,
+            StopStrings(answer_stops),
+        )
+
+    def _constraint(self, request: Request, prompt: Prompted) -> Constraint:
+        reply = self._reply(request, prompt.chat_text)
+        reader = Reader(self._detokenizer(request, prompt, self._hidden_in_reply), reply) if reply else None
+        return Constraint(request, reader, self._checkpoint.vocabulary, self._checkpoint.eos_ids)
 
     def _reply(self, request: Request, chat_text: str | None) -> Reply | None:
-        reply_format = self._checkpoint.reply_format
-        if chat_text is None or not (reply_format.has_markers or request.offered_tools):
+        if chat_text is None or not (self._format.has_markers or request.offered_tools):
             return None
-        reply = Reply(reply_format, chat_text, request.offered_tools)
+        reply = Reply(self._format, chat_text, request.callable_tools, bool(request.sampling.constraint))
         if request.think is False and reply.is_thinking:
             raise JobFailed("unsupported", "This model's chat template cannot turn thinking off. Leave out think.")
         return reply
 
-    def _constraint(self, request: Request, reply: Reply | None) -> Constraint:
-        return Constraint(request, reply, self._checkpoint.vocabulary, self._checkpoint.eos_ids)
-
-    def _output(self, prompt: list[int], reply: Reply | None, sampling: Sampling, is_chat: bool) -> Output:
-        hidden = self._hidden_in_chat if reply else self._hidden_in_text
+    def _detokenizer(self, request: Request, prompt: Prompted, hidden: dict[int, str]) -> Detokenizer:
         # A chat's answer is a text of its own, so it loses a leading space, unless a grammar has counted that space.
-        continues = () if is_chat and not sampling.constraint else prompt
-        detokenizer = Detokenizer(self._checkpoint.tokenizer.backend_tokenizer, hidden, continues)
-        return Output(detokenizer, reply, sampling.stop)
+        starts_afresh = request.messages is not None and not request.sampling.constraint
+        continues = () if starts_afresh else prompt.sequence.token_ids
+        return Detokenizer(self._checkpoint.tokenizer.backend_tokenizer, hidden, continues)
+
+    def _has_marker(self, stop: str, is_parsed: bool) -> bool:
+        """Whether a stop string has a part that would be dropped before it reached the answer."""
+        if any(text in stop for text in self._special.values()):
+            return True
+        return is_parsed and any(map(self._format.is_marker, TAG.findall(stop)))

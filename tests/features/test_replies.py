@@ -11,6 +11,7 @@ from genq_engine.chat.reply import Reply
 from genq_protocol import JobFailed, Request, Sampling, ToolCall
 from tests.support.chats import CLOCK, TOOLS, WEATHER
 from tests.support.engines import Outcome, add, drain, generate, load, script, user
+from tests.support.models import EOS
 
 OSLO = ("weather", {"city": "Oslo"})
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -47,7 +48,65 @@ HERMES = [
         ]
     ),
 ]
+QUOTING = '{"name": "clock", "arguments": {"a": "\\"</tool_call>\\\\", "<tool_call>": "</tool_call> </think>"}}'
+LOST_QUOTE = hermes('{"name": "weather", "arguments": {"city": "Oslo}}')
+HERMES += [
+    (hermes(QUOTING) + CALL, "", "", [("clock", json.loads(QUOTING)["arguments"]), OSLO], 0),
+    (f"{LOST_QUOTE}So.{CALL}", "", f"{LOST_QUOTE}So.", [OSLO], 1),
+    (f"{LOST_QUOTE}So.", "", f"{LOST_QUOTE}So.", [], 1),
+]
+NEXT = "<|end|><|start|>assistant"
+FINAL_HEADERS = [
+    "<|channel|>final json",
+    "<|channel|>final <|constrain|>json",
+    "<|channel|>final<|constrain|>json",
+    "<|channel|>final <|constrain|> JSON",
+    " to=user<|channel|>final",
+    "<|channel|>commentary <|constrain|>json",
+    "",
+]
+CALL_HEADERS = [
+    "<|channel|>commentary to=functions.weather",
+    "<|channel|>commentary to=functions.weather json",
+    "<|channel|>commentary to=functions.weather<|constrain|>json",
+    "<|channel|>commentary to=functions.weather <|constrain|> json",
+    "<|channel|>analysis to=functions.weather code",
+    "<|channel|>commentary functions.weather",
+    "<|channel|>commentary to=weather",
+    " to=functions.weather<|channel|>commentary",
+    " to=functions.weather<|channel|>commentary <|constrain|>json",
+    " to=functions.weather<|channel|>analysis",
+    " to=functions.weather",
+]
+PYTHON = "<|channel|>analysis to=python code<|message|>print(1)<|end|>"
+HARMONY = [
+    *((f"{ANALYSIS}{header}<|message|>[4]", "Hm.", "[4]", [], 0) for header in FINAL_HEADERS),
+    *((f'{ANALYSIS}{header}<|message|>{{"city": "Oslo"}}', "Hm.", "", [OSLO], 0) for header in CALL_HEADERS),
+    (f"{ANALYSIS}<|channel|>analysis json<|message|>So.{NEXT}<|channel|>final<|message|>A", "Hm.\nSo.", "A", [], 0),
+    (
+        f"{ANALYSIS}<|channel|>commentary<|message|>Looking.{NEXT} to=functions.clock<|message|>{{}}",
+        *("Hm.", "Looking.", [("clock", {})], 0),
+    ),
+    (f"<|channel|>commentary<|message|>One.{NEXT}<|channel|>final<|message|>Two.", "", "One.\nTwo.", [], 0),
+    ("<|channel|>final<|message|>Use to=functions.clock", "", "Use to=functions.clock", [], 0),
+    (' to=functions.clock<|message|>{"a": "<|end|>"}<|end|>', "", "", [("clock", {"a": "<|end|>"})], 0),
+    (ANALYSIS + PYTHON, "Hm.", PYTHON, [], 1),
+    (f"{ANALYSIS}<|channel|>final Yes.", "Hm.", "Yes.", [], 0),
+    ("Yes.", "", "Yes.", [], 0),
+]
 REPLIES = [
+    *(("harmony", *reply) for reply in HARMONY),
+    ("brackets", "[THINK]41?[/THINK]42", "41?", "42", [], 0),
+    ("brackets", f"\n[THINK]A[/THINK]So[THINK]B[/THINK].{CALL}", "A\nB", "So.", [OSLO], 0),
+    ("brackets", "[THINK]41?", "41?", "", [], 0),
+    ("gemma4", "<|channel>thought\n41?\n<channel|>42", "41?", "42", [], 0),
+    ("gemma4", '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>', "", "", [OSLO], 0),
+    (
+        "gemma4",
+        '<|tool_call>call:clock{a:<|"|>"<tool_call|><|"|>}<tool_call|>',
+        *("", "", [("clock", {"a": '"<tool_call|>'})], 0),
+    ),
+    ("channels", '<|call|>clock<|say|>{"a": "<|end|>"}<|end|>', "", "", [("clock", {"a": "<|end|>"})], 0),
     *((style, *reply) for style in ("qwen3", "spelt-out") for reply in HERMES),
     ("always-thinks", f"Hm.\n</think>\n\n{CALL}", "Hm.", "", [OSLO], 0),
     ("always-thinks", "Hm.", "Hm.", "", [], 0),
@@ -100,6 +159,30 @@ def test_a_reply_parses_the_same_token_by_token_and_however_it_is_split(engines,
         reply = Reply(engine.checkpoint.reply_format, prompt, TOOLS)
         pieces = [p for a, b in zip([0, *cuts], [*cuts, None], strict=True) for p in reply.push(written[a:b])]
         assert list(summary(Outcome([Update("job", pieces=pieces + reply.finish(True))]))) == expected, cuts
+
+
+def test_a_special_token_in_an_argument_is_kept(engines):
+    written = hermes('<s>{"name": "clock", "arguments": {"a": "<s>"}}')
+    assert generate(script(engines("qwen3"), written), user("Hi"), Sampling(), tools=TOOLS).calls == [
+        ("clock", {"a": "<s>"})
+    ]
+
+
+@pytest.mark.parametrize("header", FINAL_HEADERS)
+def test_a_constraint_holds_the_answer_under_any_header_and_a_preamble_stays_out_of_it(engines, header):
+    engine = script(engines("harmony"), f"<|channel|>commentary<|message|>Well.{NEXT}{header}<|message|>Sure!")
+    outcome = generate(engine, user("Hi"), Sampling(regex="[0-9]"))
+    assert (outcome.reasoning, outcome.text.isdigit(), outcome.ending) == ("Well.", True, "stop")
+
+
+@pytest.mark.parametrize("style", ["qwen3", "llama3", "harmony"])
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_a_tool_that_is_shown_but_not_allowed_is_never_called(engines, style, mode):
+    written = {"qwen3": CALL, "llama3": LLAMA_CALL, "harmony": " to=functions.weather<|message|>{}"}[style]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [CLOCK]}}
+    sampling = Sampling(logit_bias={EOS: 10})
+    outcome = generate(script(engines(style), written), user("Hi"), sampling, tools=TOOLS, tool_choice=choice)
+    assert (outcome.calls, len(outcome.failed_calls)) == (([], 1) if mode == "auto" else ([("clock", {})], 0))
 
 
 def test_a_job_resumed_after_any_token_gives_only_the_rest(engines):
@@ -212,7 +295,8 @@ def test_every_call_has_an_id_of_its_own(engines):
         (None, {"tools": TOOLS}, "tools"),
         (None, {"think": True}, "does not think"),
         ("always-thinks", {"think": False}, "cannot turn thinking off"),
-        ("xml", {"tools": TOOLS, "tool_choice": "required"}, "cannot be forced"),
+        ("prose", {"tools": TOOLS, "tool_choice": "required"}, "cannot be forced"),
+        ("prose", {"tools": [{"type": "function", "function": {"name": "clock", "strict": True}}]}, "made strict"),
     ],
 )
 def test_what_a_model_cannot_do_fails_the_job_and_is_not_ignored(engines, tiny, style, fields, cause):
@@ -231,10 +315,6 @@ def test_what_a_model_cannot_do_fails_the_job_and_is_not_ignored(engines, tiny, 
         ({"tools": [CLOCK], "tool_choice": {"function": {"name": "other"}}}, "not in tools"),
         ({"tools": [CLOCK], "tool_choice": "required", "sampling": {"regex": "a"}}, "regex"),
         ({"messages": [{"role": "user"}]}, "content or tool_calls"),
-        (
-            {"messages": [{"role": "a", "tool_calls": [{"id": "a", "function": {"name": "a", "arguments": "["}}]}]},
-            "argu",
-        ),
     ],
 )
 def test_a_wrong_chat_is_refused_at_submit(fields, cause):

@@ -37,6 +37,10 @@ HERMES_CALL = "<tool_call>\n" + json_call("arguments") + "\n</tool_call>"
 THINKS_UNLESS_TOLD = "{% if enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}{% endif %}"
 HERMES_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+GEMMA_VALUE = (
+    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% else %}{{ v | tojson }}{% endif %}{% endmacro %}'
+)
+EACH_ARGUMENT = "{% for k, v in c.function.arguments.items() %}"
 
 # style: (chat template, ordinary added tokens, special tokens, response template)
 STYLES = {
@@ -120,6 +124,96 @@ STYLES = {
                     "repeats": True,
                     "content": "xml-inline",
                     "content_args": {"tag_pattern": r"<(?P<key>\w+)>(?P<value>.*?)</>"},
+                    "transform": NAMED_CALL,
+                },
+            },
+        },
+    ),
+    "gemma4": (
+        GEMMA_VALUE
+        + template(
+            "<|tool_call>call:{{ c.function.name }}{{ '{' }}"
+            + EACH_ARGUMENT
+            + "{{ k }}:{{ value(v) }}{{ ',' if not loop.last }}{% endfor %}}<tool_call|>",
+            opening="{% if enable_thinking is false %}{{ '<|channel>thought\n<channel|>' }}{% endif %}",
+            thought="",
+        ),
+        [],
+        ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|think|>"],
+        None,
+    ),
+    "brackets": (template(HERMES_CALL, thought=""), [], ["[THINK]", "[/THINK]"], None),
+    "unheard-of": (  # Its template has nothing to say about its special tokens.
+        template(HERMES_CALL, thought=""),
+        [],
+        ["<|muse|>", "<|/muse|>", "<extra_1>", "<extra_2>", "<|START_RESPONSE|>", "<|END_RESPONSE|>"],
+        None,
+    ),
+    "parameter-tags": (
+        template(
+            "<tool_call>\n<function={{ c.function.name }}>\n"
+            + EACH_ARGUMENT
+            + "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+            THINKS_UNLESS_TOLD,
+        ),
+        HERMES_MARKERS,
+        [],
+        {
+            "start_anchor": "assistant\n",
+            "fields": {
+                "content": {},
+                "tool_calls": {
+                    "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>[^>]+)>",
+                    "close_pattern": r"</function>\s*</tool_call>",
+                    "content": "xml-inline",
+                    "content_args": {
+                        "tag_pattern": r"<parameter=(?P<key>[^>]+)>\s*(?P<value>.*?)\s*</parameter>",
+                        "value_parser": {"name": "json", "args": {"allow_non_json": True}},
+                    },
+                    "transform": NAMED_CALL,
+                },
+            },
+        },
+    ),
+    "json-list": (
+        template("{{ '[CALLS][' if loop.first else ', ' }}" + json_call("arguments") + "{{ ']' if loop.last }}", ""),
+        [],
+        ["[CALLS]"],
+        {
+            "start_anchor": "assistant\n",
+            "fields": {"content": {}, "tool_calls": {"open": "[CALLS]", "content": "json"}},
+        },
+    ),
+    "python": (
+        template(
+            "{{ '<|calls|>[' if loop.first else ', ' }}{{ c.function.name }}("
+            + EACH_ARGUMENT
+            + "{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}{% endfor %}){{ ']<|/calls|>' if loop.last }}",
+            thought="",
+        ),
+        [],
+        ["<|calls|>", "<|/calls|>"],
+        {
+            "start_anchor": "assistant\n",
+            "fields": {
+                "content": {},
+                "tool_calls": {"open": "<|calls|>", "close": "<|/calls|>", "content": "python-call-list"},
+            },
+        },
+    ),
+    "prose": (  # Its calls can be read, but a value comes before its key.
+        template("<do {{ c.function.name }}>" + EACH_ARGUMENT + "{{ v }} as {{ k }} {% endfor %}</do>", thought=""),
+        [],
+        [],
+        {
+            "start_anchor": "assistant\n",
+            "fields": {
+                "content": {},
+                "tool_calls": {
+                    "open_pattern": r"<do (?P<name>\w+)>",
+                    "close": "</do>",
+                    "content": "xml-inline",
+                    "content_args": {"tag_pattern": r"(?P<value>\S+) as (?P<key>\w+)"},
                     "transform": NAMED_CALL,
                 },
             },

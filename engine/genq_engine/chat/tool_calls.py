@@ -10,9 +10,14 @@ from pydantic import ValidationError
 
 from genq_protocol import ToolCall
 from genq_protocol.errors import describe
+from genq_protocol.tools import Tool
 
 _ID_LENGTH = 9  # Mistral's templates take back no other form of id, and the rest take any.
 _DECODER = json.JSONDecoder(strict=False)  # Models write line breaks inside strings as they are.
+
+
+def is_strict(tool: Tool) -> bool:
+    return tool["function"].get("strict") is True
 
 
 def read_calls(closed_region: dict[str, Any], tool_names: Container[str]) -> list[ToolCall]:
@@ -42,7 +47,7 @@ def _read_call(call: Any, tool_names: Container[str]) -> ToolCall:
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise ValueError("it names no tool")
     if name not in tool_names:
-        raise ValueError(f"there is no tool named {name[:100]!r}")
+        raise ValueError(f"there is no tool named {name[:100]!r} that may be called")
     arguments = function.get("arguments", function.get("parameters"))
     call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
     try:

@@ -1,58 +1,71 @@
-"""Follows one job through its grammar, leaving the reasoning that comes first free."""
+"""Follows one job through its grammars, leaving the reasoning that comes first free."""
 
 from collections.abc import Callable
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from genq_engine.chat.reply import Reply
-from genq_engine.constraints.grammars import answer_grammar, calls_grammar, literal_grammar
+from genq_engine.chat.tool_calls import is_strict
+from genq_engine.constraints.call_grammars import chosen_call_grammar, only_calls_grammar, shape_of
+from genq_engine.constraints.call_trigger import CallTrigger
+from genq_engine.constraints.grammars import answer_grammar
+from genq_engine.constraints.lark_writer import LarkWriter
 from genq_engine.sampling.restrictions import Bits, bits_of
-from genq_engine.text.pieces import Piece, Text
+from genq_engine.text.detokenizer import Detokenizer
+from genq_engine.text.pieces import Piece, Role, Text
 from genq_engine.text.vocabulary import Vocabulary
 from genq_protocol import JobFailed, Request
+from genq_protocol.tools import tool_name
 
-_CALLS, _OPENER, _GAP = "tools", "the opening of a thought", "the blank line after a thought"
+_CALLS, _CHOSEN_CALL = "tools", "the strict tools"
+_OPENER, _GAP = "the opening of a thought", "the text after a thought"
 _LONGEST_REASON = 500
 _LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Reader(NamedTuple):
+    """A constraint parses the reply for itself, because the job's output may lag behind for a stop string."""
+
+    detokenizer: Detokenizer
+    reply: Reply
 
 
 class Constraint:
     """Its state depends only on the tokens taken, so replaying them rebuilds it.
 
     What the model may write next is one of a few *ways*: the answer, tool calls, the opening of a thought, or the
-    blank line after one. Each has a grammar, and they are followed side by side until the text rules one out.
-    While the model thinks, it may write anything but the end of the text.
+    gap after one. Each has a grammar, and they are followed side by side until the text rules one out.
+    With no way to follow, the model is free. If it then begins a call and a tool is strict, that call is the one way.
     """
 
-    def __init__(self, request: Request, reply: Reply | None, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> None:
+    def __init__(
+        self, request: Request, reader: Reader | None, vocabulary: Vocabulary, eos_ids: frozenset[int]
+    ) -> None:
         """Compiling can take a second, and does not hold the GIL. Raises `JobFailed`."""
-        self._reply = reply
-        self._tokenizer = tokenizer = vocabulary.for_grammars
-        self._while_free = ~bits_of(eos_ids, tokenizer.vocab_size)
+        self._reader = reader
+        self._reply = reply = reader.reply if reader else None
+        self._tokenizer = vocabulary.for_grammars
+        self._all_but_eos = ~bits_of(eos_ids, self._tokenizer.vocab_size)
+        self._answer = request.sampling.constraint or ""
+        self._has_demand = bool(self._answer) or request.must_call  # Otherwise all is free but strict tools' calls.
         # Where the answer has a marker of its own, all that comes before it is free, calls included.
         self._waits_for_opener = bool(reply and reply.format.answer_has_opener and not request.must_call)
-        self._answer = request.sampling.constraint or ""
         self._unbegun: dict[str, LLMatcher] = {}
         self._ways: dict[str, LLMatcher] = {}  # Empty while it is free.
+        self._trigger: CallTrigger | None = None
+        self._last_call_at: int | None = None
+        self._spellings = _marker_spellings(reply, vocabulary, eos_ids) if reply and request.callable_tools else {}
         if self._answer:
             self._compile(self._answer, lambda: answer_grammar(request.sampling))
-        if reply and request.callable_tools and not self._waits_for_opener:
-            self._compile(_CALLS, lambda: calls_grammar(request, reply.format.call_shape, tokenizer))
-        if reply and self._waits_for_opener:
-            return
-        if (
-            reply
-            and reply.format.thought
-            and request.think is not False
-            and (reply.is_thinking or not reply.has_thought)
-        ):
-            if (opener := reply.format.thought_opener) is None:
-                raise JobFailed("unsupported", "This model cannot think before a constrained answer. Set think=False.")
-            self._compile(_OPENER, lambda: literal_grammar(opener, tokenizer))
-            self._compile(_GAP, lambda: literal_grammar("\n\n", tokenizer))
-        if not (reply and reply.is_thinking):
+        starts_free = self._waits_for_opener or not self._has_demand
+        if reply and starts_free:
+            self._compile_strict_calls(request, reply)
+        elif reply:
+            self._compile_calls_and_thought(request, reply)
+        if not (starts_free or (reply and reply.is_thinking)):
             self._begin(_OPENER)
 
     @property
@@ -61,49 +74,129 @@ class Constraint:
 
     def allowed(self) -> Bits | None:
         """None allows every token."""
-        if not self._ways:  # A call that is as free as a thought may end with EOS.
-            return None if self._reply and self._reply.is_calling else self._while_free
-        masks = [np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8) for matcher in self._ways.values()]
+        if not self._ways:
+            has_call = self._reply and (self._reply.is_calling or self._reply.has_called)
+            return self._all_but_eos if self._has_demand and not has_call else None
+        masks = [self._mask(way, matcher) for way, matcher in self._ways.items()]
         _check(self._ways)
         return reduce(np.bitwise_or, masks)
 
-    def take(self, *token_ids: int) -> None:
-        """Call it before the reply sees the token."""
-        fitting = {way: matcher for way, matcher in self._ways.items() if matcher.consume_tokens(list(token_ids))}
-        _check(fitting or self._ways)
-        ended = {way for way, matcher in fitting.items() if way != self._answer and matcher.is_accepting()}
-        self._ways = {way: fitting[way] for way in ended} or fitting
-        if self._reply and self._ways:
-            has_rivals = len(self._ways) > 1
-            self._reply.next_text = (
-                "marked" if self._answer not in self._ways else "undecided" if has_rivals else "answer"
-            )
-        if _OPENER in ended:
-            self._ways = {}
-        elif _GAP in ended:
-            self._begin(None)
+    def take(self, token_id: int) -> Role:
+        """Move on by one token, and return what is known about its text."""
+        role = self._advance([token_id])
+        if self._reader:
+            reply = self._reader.reply
+            released = reply.push(self._reader.detokenizer.push(token_id), role)
+            if _CHOSEN_CALL in self._ways and self._has_call_ended(reply):
+                self._ways = {}
+            if not self._ways:
+                self._begin_if_due(reply, released)
+        return role
 
-    def note(self, released: list[Piece]) -> None:
-        """Call it after, with what the token released. One that ends a marker may also begin the answer."""
-        reply = self._reply
-        if self._ways or not reply:
-            return
-        if reply.is_in_answer if self._waits_for_opener else reply.has_thought and not reply.is_thinking:
-            begun = "".join(piece.text for piece in released if isinstance(piece, Text) and piece.kind == "content")
-            self._begin(None if begun else _GAP)
-            if begun:
-                self.take(*self._tokenizer.tokenize_str(begun))
+    def _compile_strict_calls(self, request: Request, reply: Reply) -> None:
+        if any(map(is_strict, request.callable_tools)):
+            self._compile(_CHOSEN_CALL, lambda: chosen_call_grammar(request, reply.format, self._tokenizer))
+            self._trigger = CallTrigger(reply.format, shape_of(reply.format), map(tool_name, request.callable_tools))
+
+    def _compile_calls_and_thought(self, request: Request, reply: Reply) -> None:
+        if request.callable_tools:
+            self._compile(_CALLS, lambda: only_calls_grammar(request, reply.format, self._tokenizer))
+        may_think = reply.format.thought and request.think is not False
+        if may_think and (reply.is_thinking or not reply.has_thought):
+            if (opener := reply.format.thought_opener) is None:
+                raise JobFailed("unsupported", "This model cannot think before a constrained answer. Set think=False.")
+            self._compile(_OPENER, lambda: self._literal_grammar(opener))
+            self._compile(_GAP, lambda: self._literal_grammar(reply.format.after_thought))
+
+    def _literal_grammar(self, text: str) -> str:
+        writer = LarkWriter(self._tokenizer)
+        return writer.grammar(writer.literal(text))
 
     def _compile(self, way: str, write: Callable[[], str]) -> None:
         try:
             self._unbegun[way] = LLMatcher(self._tokenizer, write(), log_level=0, limits=_LIMITS)
         except (ValueError, RecursionError) as error:
             raise _failure(way, str(error)) from error
+        except (TypeError, AttributeError) as error:
+            raise _failure(way, f"a keyword of the schema has a value of the wrong type ({error})") from error
         _check(self._unbegun)
+
+    def _mask(self, way: str, matcher: LLMatcher) -> Bits:
+        mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8).copy()
+        if way in (_CALLS, _CHOSEN_CALL):
+            for token_id, spelling in self._spellings.items():
+                if matcher.validate_tokens(spelling) == len(spelling):
+                    mask[token_id // 8] |= 1 << token_id % 8
+        return mask
+
+    def _advance(self, token_ids: list[int]) -> Role:
+        if not self._ways:
+            return "marked"
+        fitting = {way: matcher for way, matcher in self._ways.items() if self._consume(way, matcher, token_ids)}
+        _check(fitting or self._ways)
+        ended = {way for way, matcher in fitting.items() if way != self._answer and matcher.is_accepting()}
+        self._ways = {way: fitting[way] for way in ended} or fitting
+        role: Role = "call" if self._ways.keys() & {_CALLS, _CHOSEN_CALL} else "marked"
+        if self._answer in self._ways:
+            role = "undecided" if len(self._ways) > 1 else "answer"
+        if _OPENER in ended:
+            self._ways = {}
+        elif _GAP in ended:
+            self._begin(None)
+        return role
+
+    def _consume(self, way: str, matcher: LLMatcher, token_ids: list[int]) -> bool:
+        """A marker's token inside one of a call's strings counts as the text that it spells."""
+        if way not in (_CALLS, _CHOSEN_CALL):
+            return matcher.consume_tokens(token_ids)
+        for token_id in token_ids:
+            is_quoted = token_id in self._spellings and not matcher.validate_tokens([token_id])
+            if not matcher.consume_tokens(self._spellings[token_id] if is_quoted else [token_id]):
+                return False
+        return True
+
+    def _has_call_ended(self, reply: Reply) -> bool:
+        """A call that nothing can follow keeps its grammar, and the job ends with it."""
+        matcher, shape = self._ways[_CHOSEN_CALL], shape_of(reply.format)
+        if reply.is_calling:
+            return matcher.is_stopped() and shape.repeats and not shape.joiner
+        return matcher.is_accepting()
+
+    def _begin_if_due(self, reply: Reply, released: list[Piece]) -> None:
+        """The token that ended a marker may also have begun the answer."""
+        has_thought = reply.has_thought and not reply.is_thinking
+        if self._has_demand and (reply.is_in_answer if self._waits_for_opener else has_thought):
+            begun = "".join(piece.text for piece in released if isinstance(piece, Text) and piece.kind == "content")
+            self._begin(None if begun else _GAP)
+            if begun:
+                self._advance(self._tokenizer.tokenize_str(begun))
+        elif self._trigger:
+            self._follow_chosen_call(reply, self._trigger)
+
+    def _follow_chosen_call(self, reply: Reply, trigger: CallTrigger) -> None:
+        """A call that has already strayed from the grammar stays free. If its tool is strict, it will fail."""
+        call = reply.call_so_far
+        if not call or call.start == self._last_call_at or (text := trigger.text_for_grammar(call)) is None:
+            return
+        matcher = self._unbegun[_CHOSEN_CALL].deep_copy()
+        if self._consume(_CHOSEN_CALL, matcher, self._tokenizer.tokenize_str(text, parse_special=True)):
+            self._ways = {_CHOSEN_CALL: matcher}
+        if reply.is_calling:
+            self._last_call_at = call.start
 
     def _begin(self, lead_in: str | None) -> None:
         ways = self._answer, _CALLS, lead_in
         self._ways = {way: matcher.deep_copy() for way, matcher in self._unbegun.items() if way in ways}
+
+
+def _marker_spellings(reply: Reply, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> dict[int, list[int]]:
+    """For each marker that a grammar takes for a special token, the ordinary tokens that spell it."""
+    tokenizer, spellings = vocabulary.for_grammars, {}
+    for tag in reply.format.tags:
+        token_id, *more = tokenizer.tokenize_str(tag, parse_special=True)
+        if not more and tokenizer.is_special_token(token_id) and token_id not in eos_ids:
+            spellings[token_id] = vocabulary.encode(tag.encode())
+    return spellings
 
 
 def _check(matchers: dict[str, LLMatcher]) -> None:

@@ -1,6 +1,6 @@
 """Turns tokens into text one at a time, without ever releasing half a character."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from itertools import filterfalse, islice
 
@@ -21,7 +21,7 @@ class Detokenizer:
     So new tokens are decoded behind the last ones released, whose own text is then cut off.
     """
 
-    def __init__(self, tokenizer: Tokenizer, skipped: frozenset[int], continues: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped: Container[int], continues: Sequence[int] = ()) -> None:
         self._decode = partial(tokenizer.decode, skip_special_tokens=False)
         self._skipped = skipped
         self._context: list[int] = []
@@ -45,6 +45,10 @@ class Detokenizer:
         self._context, self._unreleased = self._unreleased, []
         self._context_text = self._decode(self._context)
         return text
+
+    def text_of(self, token_id: int) -> str:
+        """The token's text on its own, even if it is a skipped one."""
+        return str(self._decode([token_id]))
 
     def unreleased_text(self) -> str:
         text: str = self._decode(self._context + self._unreleased)

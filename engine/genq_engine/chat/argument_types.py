@@ -1,0 +1,95 @@
+"""Reads the types that a tool's schema allows, through references and choices."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from genq_engine.chat.tool_calls import is_strict
+from genq_protocol.tools import Tool
+
+Schema = dict[str, Any]
+
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_EVERY_TYPE = ["string", "number", "boolean", "null", "array", "object"]
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"}
+
+
+def choices(schema: object, root: Schema) -> Iterator[Schema]:
+    """Schemas that together mean the same, each with one `type` and at most one `const`. Raises `ValueError`."""
+    if isinstance(schema, bool):
+        yield from choices({}, root) if schema else ()
+        return
+    if not isinstance(schema, dict):
+        raise ValueError("a schema is an object or a boolean")
+    rest = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+    if "$ref" in rest:
+        alternatives = [_referred_to(rest.pop("$ref"), root)]
+    elif "anyOf" in rest:
+        alternatives = rest.pop("anyOf")
+    elif "oneOf" in rest and "discriminator" in schema:  # Then no value fits two of them.
+        alternatives = rest.pop("oneOf")
+    elif len(rest.get("allOf", ())) == 1:
+        alternatives = rest.pop("allOf")
+    else:
+        yield from _of_one_type(rest)
+        return
+    for alternative in alternatives:
+        yield from choices(_joined(alternative, rest), root)
+
+
+def typed_for_parser(call_field: dict[str, Any], tools: Sequence[Tool]) -> tuple[dict[str, Any], list[Tool]]:
+    """Make the parser cast bare values by a strict tool's schema, and not by how they look.
+
+    It reads only the `type` that a parameter has itself, so that is spelt out.
+    """
+    options = dict(call_field.get("content_args", {}))
+    if (options.get("value_parser") or {}).get("args", {}).get("allow_non_json"):
+        del options["value_parser"]
+    return call_field | {"content_args": options}, [_typed(tool) if is_strict(tool) else tool for tool in tools]
+
+
+def _typed(tool: Tool) -> Tool:
+    root = tool["function"].get("parameters") or {}
+    types: dict[str, list[str]] = {}
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):  # Its grammar reports a bad schema.
+        for arguments in choices(root, root):
+            for key, schema in arguments.get("properties", {}).items():
+                types.setdefault(key, []).extend(choice["type"] for choice in choices(schema, root))
+    properties = {key: {"type": names} for key, names in types.items()}
+    return tool | {"function": tool["function"] | {"parameters": {"properties": properties}}}
+
+
+def _of_one_type(schema: Schema) -> Iterator[Schema]:
+    declared = schema.get("type", _EVERY_TYPE)
+    types = [declared] if isinstance(declared, str) else declared
+    if "const" not in schema and "enum" not in schema:
+        yield from (schema | {"type": name} for name in types)
+        return
+    rest = {key: value for key, value in schema.items() if key != "enum"}
+    for value in [schema["const"]] if "const" in schema else schema["enum"]:
+        name = _TYPES.get(type(value), "null")
+        if name in types or (name == "integer" and "number" in types):
+            yield rest | {"type": name, "const": value}
+
+
+def _joined(schema: object, siblings: Schema) -> object:
+    if not isinstance(schema, dict):
+        return siblings if schema is True else schema
+    for key in (schema.keys() & siblings.keys()) - {"$defs", "definitions"}:
+        if schema[key] != siblings[key]:
+            raise ValueError(f"{key} is given both beside a reference or a choice and inside it")
+    return siblings | schema
+
+
+def _referred_to(reference: str, root: Schema) -> object:
+    document, _, pointer = reference.partition("#")
+    target: Any = root
+    try:
+        for step in unquote(pointer).split("/")[1:]:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError):
+        target = None
+    if document or target is None or pointer[:1] not in ("", "/"):
+        raise ValueError(f"$ref {reference!r} does not point into the schema")
+    return target
