@@ -66,6 +66,14 @@ def many(engine, prompt, sampling, count=8, **fields):
         ({"grammar": 'start: "(" start ")" | "x"'}, lambda text: text.strip("()") == "x" and len(text) % 2),
         ({"grammar": "root ::= n n\nn ::= [0-9]+", "logit_bias": {EOS: 9}}, re.compile("[0-9]{2,}").fullmatch),
         ({"grammar": 'root ::= "(" root ")" | "x"'}, lambda text: text.strip("()") == "x"),
+        ({"grammar": r'root ::= "d\u00e9c" [a-e]'}, re.compile("déc[a-e]").fullmatch),
+        (
+            {
+                "grammar": 'root ::= item "\\n"\nitem ::= word | "(" item ")"\nword ::= "x" [ \\n]*',
+                "logit_bias": {EOS: 9},
+            },
+            re.compile(r"\(*x[ \n]*\)*\n").fullmatch,
+        ),
         ({"json_schema": Tagged}, Tagged.model_validate_json),
         ({"grammar": 'root ::= ("yes" | "no") "!"'}, {"yes!", "no!"}.__contains__),
     ],
@@ -120,6 +128,12 @@ def test_the_constraint_starts_after_the_reasoning(chat_models, style, written, 
     Owner.model_validate_json(outcome.text)
 
 
+def test_a_gbnf_grammar_starts_after_the_reasoning(chat_models):
+    engine = script(load(chat_models("qwen3")), "<think>\nHm\n</think>\n\n(x)")
+    outcome = generate(engine, user("Hi"), Sampling(grammar='root ::= "(" root ")" | "x"', temperature=0))
+    assert (outcome.reasoning, outcome.text, outcome.ending) == ("Hm", "(x)", "stop")
+
+
 def test_with_thinking_off_it_starts_at_once_and_a_thought_cannot_end_the_text(chat_models):
     engine = script(load(chat_models("qwen3")), "<think>Hm")
     assert generate(engine, user("Hi"), Sampling(regex="no"), think=False).token_ids == [*b"no"]
@@ -159,6 +173,16 @@ def test_tool_choice_forces_valid_calls(engines, style):
     named = calls({"type": "function", "function": {"name": "weather"}})
     assert len(named) == 8 and all(name == "weather" and given["city"] in ("Oslo", "Köln") for name, given in named)
     assert all(call == ("clock", {}) or call[1]["city"] for call in calls("required"))
+
+
+def test_a_tools_parameters_are_treated_as_any_schema_is(engines):
+    record = {"type": "object", "propertyNames": {"enum": ["k"]}, "additionalProperties": {"const": 1}}
+    properties = {"a": record | {"required": ["k"]}, "b": {"type": "string", "pattern": "^(?!x)y$"}}
+    parameters = {"properties": properties, "required": ["a", "b"], "x-guidance": {"lenient": True}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    choice = {"type": "function", "function": {"name": "f"}}
+    outcome = generate(engines("qwen3"), user("Hi"), Sampling(), tools=tools, tool_choice=choice, think=False)
+    assert outcome.calls == [("f", {"a": {"k": 1}, "b": "y"})]
 
 
 @pytest.mark.parametrize(

@@ -5,25 +5,33 @@ import re
 from itertools import groupby
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer, grammar_from
-from llguidance.gbnf_to_lark import is_lark_syntax
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from genq_engine.chat.formats import CallShape
-from genq_engine.constraints.schemas import without_unlisted_keys
+from genq_engine.constraints.gbnf import gbnf_to_lark
+from genq_engine.constraints.schemas import enforceable
 from genq_protocol import JobFailed, Request, Sampling
 from genq_protocol.tools import Tool, tool_name
+
+# Where GBNF must be followed a character at a time, as for a name that a keyword may follow with no space, one mask
+# over 150,000 tokens can take millions of the parser's items. llguidance's own limit is 50,000.
+LIMITS = LLParserLimits(verbose_errors=False, step_max_items=4_000_000)
 
 # With free whitespace a model can pad for ever. A schema may choose otherwise, under "x-guidance".
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_LARK_START = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
+_GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
-def answer_grammar(sampling: Sampling) -> str:
+def answer_grammar(sampling: Sampling, tokenizer: LLTokenizer | None = None) -> str:
     if sampling.json_schema is not None:
         return _json(sampling.json_schema)
     if sampling.regex is not None:
         return grammar_from("regex", sampling.regex)
-    return _lark(sampling.grammar or "")
+    grammar = sampling.grammar or ""
+    is_lark = _LARK_START.search(grammar) and not _GBNF_ROOT.search(grammar)
+    return grammar if is_lark else gbnf_to_lark(grammar, tokenizer)
 
 
 def literal_grammar(text: str, tokenizer: LLTokenizer) -> str:
@@ -44,21 +52,8 @@ def calls_grammar(request: Request, shape: CallShape | None, tokenizer: LLTokeni
     return json.dumps({"grammars": [{"lark_grammar": f"start: {start}\ncall: {calls}"}, *arguments]})
 
 
-def _lark(grammar: str) -> str:
-    """GBNF's rules become terminals where they can, and a terminal takes all the text that it can.
-
-    So `a b` never ends if `a` could take what `b` needs. Within a single terminal there is no such greed.
-    """
-    if is_lark_syntax(grammar):
-        return grammar
-    lark = grammar_from("gbnf", grammar)
-    as_one_terminal = re.sub("^start:", "start: GENQ_ROOT\nGENQ_ROOT:", lark, flags=re.MULTILINE)
-    is_recursive, _ = LLMatcher.validate_grammar_with_warnings(as_one_terminal)
-    return lark if is_recursive else as_one_terminal
-
-
 def _json(schema: dict[str, Any]) -> str:
-    return LLMatcher.grammar_from_json_schema(without_unlisted_keys(schema), defaults=_ONE_LINE)
+    return LLMatcher.grammar_from_json_schema(enforceable(schema), defaults=_ONE_LINE)
 
 
 def _arguments(tool: Tool) -> dict[str, Any]:

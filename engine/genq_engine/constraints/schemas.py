@@ -1,43 +1,39 @@
-"""JSON Schema lets an object have keys that it does not list, and a model that may invent keys often never stops."""
+"""Prepares a JSON Schema for llguidance."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
 
-Schema = dict[str, Any]
+from genq_engine.constraints.leniency import is_lenient, loosen, refuse_what_would_slip
+from genq_engine.constraints.restating import restate
+from genq_engine.constraints.subschemas import Schema, member, required_keys, subschemas
 
-_CHOICES = {"anyOf", "oneOf"}
 _SPEAK_OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
 
 
-def without_unlisted_keys(schema: Schema) -> Schema:
-    """Narrow objects to the keys that they list, unless they say otherwise. What fits the result fits `schema`."""
+def enforceable(schema: Schema) -> Schema:
+    """What fits the result fits `schema`, unless that is `lenient`. Raises `ValueError`."""
     schema = copy.deepcopy(schema)
-    parts = list(_subschemas(schema))
-    if not any(map(_joins_objects, parts)):
-        for part in parts:
-            listed, required = part.get("properties"), part.get("required", [])
-            is_sound = isinstance(listed, dict) and isinstance(required, list)  # llguidance reports what is not.
-            lists_all = is_sound and listed and set(map(str, required)) <= set(listed)
-            if lists_all and _SPEAK_OF_OTHER_KEYS.isdisjoint(part):
-                part["additionalProperties"] = False
+    restate(schema)
+    _forbid_unlisted_keys(schema)
+    if is_lenient(schema):
+        loosen(schema)
+    else:
+        refuse_what_would_slip(schema)
     return schema
+
+
+def _forbid_unlisted_keys(schema: Schema) -> None:
+    """JSON Schema allows keys that an object does not list, and a model that may invent keys often never stops."""
+    parts = subschemas(schema)
+    if any(map(_joins_objects, parts)):
+        return
+    for part in parts:
+        listed = member(part, "properties", {})
+        if listed and required_keys(part) <= listed.keys() and _SPEAK_OF_OTHER_KEYS.isdisjoint(part):
+            part["additionalProperties"] = False
 
 
 def _joins_objects(part: Schema) -> bool:
     """Then one object's keys are listed in several places, or narrowing would hide that two choices overlap."""
-    extends = not part.keys().isdisjoint({"properties", "required"}) and not part.keys().isdisjoint({"$ref", *_CHOICES})
-    return extends or "allOf" in part or ("oneOf" in part and "discriminator" not in part)
-
-
-def _subschemas(schema: object) -> Iterator[Schema]:
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _subschemas(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for keyword, value in schema.items():
-            if keyword in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))
-            elif keyword in ("items", "prefixItems", "additionalProperties", *_CHOICES):
-                yield from _subschemas(value)
+    has_keys = not {"properties", "required"}.isdisjoint(part)
+    extends = has_keys and not {"$ref", "anyOf", "oneOf"}.isdisjoint(part)
+    return extends or "allOf" in part or "oneOf" in part
