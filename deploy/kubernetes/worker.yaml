@@ -21,10 +21,25 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
-        fsGroup: 10001
+        fsGroup: 10001  # Most drivers skip this for a ReadWriteMany volume, hence the init container.
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+      initContainers:
+        # A new volume belongs to root. Storage that forbids chown sets its own permissions, which may do as well.
+        - name: own-cache
+          image: genq-cuda
+          command: [sh, -c, 'chown 10001:10001 /cache || echo "The storage keeps its own permissions for /cache."']
+          resources:
+            requests: {cpu: 10m, memory: 16Mi}
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
       containers:
         - name: worker
           image: genq-cuda

@@ -103,6 +103,20 @@ def test_a_pod_parses_and_listens_where_it_is_probed_and_served(role, monkeypatc
         assert service["spec"]["ports"] == [{"name": name, "port": port, "targetPort": name}]
 
 
+def test_the_shared_cache_is_given_to_the_workers_user_before_the_worker_starts():
+    spec = pod("worker")["spec"]
+    (first,) = spec["initContainers"]
+    (mount,) = first["volumeMounts"]
+    assert mount in container("worker")["volumeMounts"] and first["image"] == container("worker")["image"]
+    rights = first["securityContext"]
+    assert (rights["runAsUser"], rights["runAsNonRoot"]) == (0, False)
+    assert rights["capabilities"] == {"drop": ["ALL"], "add": ["CHOWN"]}
+    *shell, script = first["command"]
+    refusing_storage = 'chown() { echo "$@"; return 1; }; '
+    asked = subprocess.check_output([*shell, refusing_storage + script], text=True).splitlines()[0]
+    assert asked == "{runAsUser}:{runAsGroup} {mountPath}".format(**spec["securityContext"], **mount)
+
+
 def test_the_systemd_unit_parses_and_gives_each_card_a_port(monkeypatch):
     environment = dict(re.findall(r"(GENQ_\w+)=(\S+)", UNIT + FILES["systemd/worker.env"]))
     words = re.search(r"^ExecStart=\S+/genq (.*)", UNIT, re.MULTILINE)[1]
