@@ -121,6 +121,27 @@ def test_rows_in_the_form_of_openai_are_answered_in_kind(bench, tiny):
     bench.assert_nothing_left()
 
 
+@pytest.mark.parametrize(
+    "prefix", ["/v1/", "/", "", "v1/", " /V1/", "https://example.com/v1/", "/openai/deployments/gpt/", None]
+)
+@pytest.mark.parametrize("suffix", ["", "/", "?api-version=2024-10-21"])
+def test_a_url_is_known_in_its_usual_spellings(prefix, suffix):
+    for route, body in [("chat/completions", {"messages": user("Hi")}), ("completions", {"prompt": "Hi"})]:
+        given = {"url": None if prefix is None else prefix + route + suffix, "body": body}
+        read = read_row(Entry(1, "key", 1, None), Line.parse(1, json.dumps(given).encode()), MODEL, "low")
+        assert read.call.is_chat == ("messages" in body)
+
+
+def test_the_templates_settings_reach_the_request_from_a_row_in_either_form():
+    fields = {"messages": user("Hi"), "reasoning_effort": "high", "chat_template_kwargs": {"style": "terse"}}
+    for given in [fields, {"url": "/v1/chat/completions", "body": fields}]:
+        read = read_row(Entry(1, "key", 1, None), Line.parse(1, json.dumps(given).encode()), MODEL, "low")
+        assert (read.requests[0].reasoning_effort, read.requests[0].chat_template_kwargs) == (
+            "high",
+            {"style": "terse"},
+        )
+
+
 def test_a_row_keeps_its_own_model_group_and_job_id_and_leaves_another_job_with_that_id_alone(bench):
     bench.start_worker()
     bench.start_worker(model="other")
@@ -219,3 +240,4 @@ def test_the_window_grows_with_the_fleet_that_serves_it_and_is_bounded_in_bytes(
     assert 800 < fill(slots=1, prompt="Hi") <= 1000
     assert 3600 < fill(slots=500, prompt="Hi") <= 4000
     assert fill(slots=500, prompt="x" * 2**20) == 128
+    assert fill(slots=500, prompt=[1] * 100_000) < 100

@@ -2,7 +2,7 @@
 
 import pytest
 
-from genq import Content, Request
+from genq import Content, JobFailed, Request
 from genq.openai_api import CHAT, COMPLETIONS, ApiError, error_response, parse_call
 from genq.openai_api.chunks import Chunker
 from tests.support.chats import TOOLS
@@ -89,3 +89,125 @@ def test_a_stream_opens_its_choices_in_order_whichever_writes_first():
 def test_an_unexpected_error_quotes_nothing():
     status, body = error_response(KeyError("a prompt"))
     assert status == 500 and "a prompt" not in str(body)
+
+
+def refusal(url, given):
+    with pytest.raises(ApiError) as raised:
+        parse_call(url, ({"messages": HI} if url == CHAT else {"prompt": "a"}) | given, model="m")
+    return error_response(raised.value)[1]["error"]
+
+
+def said(content):
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+@pytest.mark.parametrize(
+    ("url", "given", "place"),
+    [
+        (CHAT, {"max_completion_tokens": "many"}, "max_completion_tokens"),
+        (CHAT, {"typ_p": 2}, "typ_p"),
+        (CHAT, {"min_tokens": 5, "max_completion_tokens": 2}, "min_tokens"),
+        (COMPLETIONS, {"min_tokens": 17}, "min_tokens"),
+        (COMPLETIONS, {"prompt": [1, -1]}, "prompt.1"),
+        (COMPLETIONS, {"prompt": [{"role": "user"}]}, "prompt"),
+        (COMPLETIONS, {"echo": True, "logprobs": 21}, "logprobs"),
+        (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "response_format"),
+        (CHAT, {"response_format": {"type": "json_object", "schema": {"title": "a" * 2**18}}}, "response_format"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": SHAPE}}, "response_format"),
+        (CHAT, {"tool_choice": "any"}, "tool_choice"),
+        (CHAT, {"tool_choice": {"type": "function", "function": {}}}, "tool_choice.function.name"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools.0"),
+        (CHAT, said(5), "messages.0.content"),
+        (CHAT, said(["a", {"type": "text", "text": 5}]), "messages.0.content.1.text"),
+        (CHAT, said([{"type": "input_audio"}]), "messages.0.content.0"),
+        (CHAT, said([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages.0.content.0.image_url.url"),
+        (CHAT, {"messages": [{"role": "assistant", "reasoning": 5}]}, "messages.0.reasoning"),
+    ],
+)
+def test_a_refusal_names_the_place_in_the_body_and_no_field_that_was_not_sent(url, given, place):
+    error = refusal(url, given)
+    assert error["message"].startswith(f"{place}: ") and error["param"] == place.partition(".")[0]
+    unsent = [name for name in ("max_tokens", "typical_p", "grammar", "sampling", "submit_many") if name not in given]
+    assert [name for name in unsent if name in error["message"]] == []
+
+
+@pytest.mark.parametrize(
+    ("given", "failure", "message", "param"),
+    [
+        (
+            {"response_format": {"type": "json_object"}},
+            ("unsupported", "This model cannot think before a constrained answer. Set think=False."),
+            "This model cannot think before a constrained answer. Turn thinking off.",
+            None,
+        ),
+        (
+            {"reasoning_effort": "none"},
+            ("unsupported", "This model does not think before it answers. Leave out think."),
+            "This model does not think before it answers. Leave out reasoning_effort.",
+            "reasoning_effort",
+        ),
+        (
+            {"tools": TOOLS},
+            ("unsupported", 'Its calls have no grammar. Use tool_choice="auto" and no constraint.'),
+            "Its calls have no grammar.",
+            None,
+        ),
+        (
+            {"response_format": {"type": "json_object"}},
+            ("invalid_constraint", 'Cannot follow json_schema: "json_schema" is required.'),
+            'Cannot follow response_format: "json_schema" is required.',
+            "response_format",
+        ),
+        (
+            {"n_predict": 1},
+            ("chat_template_error", "The template said: max_tokens. No tool_choice here."),
+            "The template said: max_tokens. No tool_choice here.",
+            "messages",
+        ),
+    ],
+)
+def test_a_workers_error_is_reworded_and_what_it_quotes_is_not(given, failure, message, param):
+    call = parse_call(CHAT, {"messages": HI} | given, model="m")
+    error = error_response(call.reworded(JobFailed(*failure)))[1]["error"]
+    assert (error["message"], error["param"], error["code"]) == (message, param, failure[0])
+
+
+def scope(**given):
+    return parse_call(COMPLETIONS, {"prompt": "a"} | given, model="m").requests[0].cache_scope
+
+
+def test_only_calls_of_the_same_end_user_have_the_same_scope():
+    alike = [
+        {"user": "a"},
+        {"safety_identifier": "a"},
+        {"user": "a", "safety_identifier": "a", "prompt_cache_key": "k"},
+    ]
+    assert len({scope(**given) for given in alike}) == 1
+    apart = [
+        {},
+        {"user": "a"},
+        {"user": 0},
+        {"user": "\ud800"},
+        {"user": "a" * 5000},
+        {"user": "a" * 5000 + "b"},
+        {"user": "a", "safety_identifier": "b"},
+        {"user": "b", "prompt_cache_key": "a"},
+        {"prompt_cache_key": "a"},
+        {"cache_scope": "a"},
+        {"cache_scope": scope(user="a")},
+        {"cache_scope": scope(cache_scope=scope(user="a"))},
+    ]
+    assert len({scope(**given) for given in apart}) == len(apart)
+    assert (scope(user=""), scope(user="a", cache_scope="team")) == (None, "team")
+
+
+def test_small_things_that_would_multiply_in_memory_are_refused():
+    long_turn = {"role": "user", "content": ["a"] * 10_000}
+    assert "50,000 parts" in refusal(CHAT, {"messages": [long_turn] * 6})["message"]
+    assert refusal(CHAT, {"guidance_scale": 2, "negative_prompt": [long_turn] * 6})["param"] == "negative_prompt"
+    call = {"id": "a", "function": {"name": "a", "arguments": '{"a": [' + "{}," * 500_000 + "{}]}"}}
+    assert "arguments" in refusal(CHAT, {"messages": [{"role": "assistant", "tool_calls": [call]}]})["message"]
+    assert refusal(CHAT, {"chat_template_kwargs": {"a": [0] * 300_000}})["param"] == "chat_template_kwargs"
+    many = {"prompt": ["a"] * 2048, "json_schema": {"enum": [{}] * 5000}}
+    assert "2048 choices" in refusal(COMPLETIONS, many)["message"]
+    assert len(str(refusal(CHAT, {"logit_bias": {"k" * 10_000: 1}, "tool_choice": {"k" * 10_000: 1}}))) < 1000

@@ -32,6 +32,7 @@ class Line:
 
     @classmethod
     def parse(cls, number: int, data: bytes, is_whole: bool = True) -> Self:
+        problem: str | None
         if excess := _excess(data, is_whole):
             advice = f". {_ARRAY_ADVICE}" if data.startswith(b"[") else ""
             fields, problem = leading_fields(data[:_KEPT_BYTES]), f"it is too large: {excess}{advice}"

@@ -65,7 +65,7 @@ def _message(sent: Json, place: str) -> Json:
 
 def _parts(content: list[Any], place: str, is_reply: bool) -> tuple[list[Json], str]:
     """The parts, without keys such as `cache_control` that the model never sees, and the thoughts among them."""
-    parts = []
+    parts: list[Json] = []
     thoughts = []
     for index, sent in enumerate(content):
         match sent:

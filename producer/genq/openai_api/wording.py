@@ -33,8 +33,8 @@ _FIELDS = Request.model_fields.keys() | Sampling.model_fields.keys()
 _FIELD_NAME = re.compile(
     r"""(?<![\w"'`./-])(?:
         [a-z]+(?:_[a-z]+)+
-        | (?:(?<=Leave\ out\ ) | (?<=Cannot\ follow\ ) | (?<=plain\ ) | (?<=\d\ in\ ))[a-z]+
-        | [a-z]+(?==)
+        | (?:(?<=Leave\ out\ ) | (?<=Cannot\ follow\ ) | (?<=\d\ in\ ))[a-z]+
+        | [a-z]+(?=[=\[])
     )(?![\w"'`/-])""",
     re.VERBOSE,
 )
@@ -62,6 +62,8 @@ def job_error(error: JobFailed, sent: Collection[str]) -> ApiError:
         filters = list(filter(None, (_spelling(name, sent) for name in _TOKEN_FILTERS)))
         cause = f"{error.message.partition(':')[0]}: every token is ruled out"
         message = f"{cause} by {' and '.join(filters)}." if filters else f"{cause}."
+    elif error.code == "no_chat_template":
+        message = "This model has no chat template, so it cannot take messages. Send its text to /v1/completions."
     elif error.code == "chat_template_error":  # It quotes the template, whose words are not fields.
         message = error.message
     else:
@@ -93,6 +95,8 @@ def _renamed(message: str, sent: Collection[str]) -> str:
 
 def _without_foreign_advice(message: str, sent: Collection[str]) -> str:
     """The first sentence gives the cause. Later ones give advice, which may be about fields that were not sent."""
+    if "think" not in sent:
+        message = message.replace("Set think=False.", "Turn thinking off.")
     cause, *advice = _SENTENCE_GAP.split(message)
     fitting = [sentence for sentence in advice if _fits(sentence, sent)]
     return " ".join([cause, *fitting])

@@ -1,0 +1,72 @@
+"""Answers that were cut off, and what the summary says of them."""
+
+import json
+
+import pytest
+
+from genq import Request, Result, Sampling
+from genq.batch.completeness import why_incomplete
+from tests.batch.rows import codes, row
+from tests.support.chats import TOOLS
+from tests.support.engines import user
+from tests.support.fleet import MODEL
+
+WHOLE = {"const": {"a": "x", "b": "y"}}
+STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+FAILED_CALL = [{"text": "{", "reason": "cut off"}]
+
+
+def totals(answers):
+    usages = [each["response"]["body"]["usage"] if "response" in each else each["usage"] for each in answers]
+    prompt, completion = (sum(usage[name] for usage in usages) for name in ("prompt_tokens", "completion_tokens"))
+    return f"{prompt} prompt tokens and {completion} completion tokens"
+
+
+def test_a_constrained_answer_that_is_cut_off_is_an_error_that_keeps_its_text_through_every_resume(bench):
+    body = {"model": MODEL, "prompt": "Hi", "max_tokens": 3, "n": 2, "json_schema": WHOLE}
+    given = [
+        row(0, json_schema=WHOLE, max_tokens=3),
+        row(1, regex="a{200}"),
+        row(2, json_schema=WHOLE, max_tokens=99, stop="y"),
+        row(3, json_schema=WHOLE, max_tokens=99),
+        row(4, ignore_eos=True),
+        row(5, max_tokens=0),
+        {"custom_id": "r6", "url": "/v1/completions", "body": body},
+    ]
+    bench.write(given)
+    bench.start_worker()
+    first = bench.run()
+    assert (first.status, codes(first.rows)) == (1, ["incomplete"] * 3 + [None] * 4)
+    cut, whole = first.rows[0]["text"], first.rows[3]["text"]
+    assert cut.startswith("{") and "y" not in cut and json.loads(whole) == WHOLE["const"]
+    summary = f"5 rows were cut off, and the rows used {totals(first.rows)}."
+    assert summary in first.stderr and "4 with results, 3 with errors" in first.stderr
+
+    bench.started.clear()
+    bench.write(["", *given])
+    moved = bench.run()
+    assert (moved.status, bench.started, moved.rows[0]["text"]) == (1, [], cut) and summary in moved.stderr
+    assert moved.rows[0]["error"]["line"] == 2 and moved.rows[0]["error"]["message"].startswith("line 2: The ")
+
+    bench.write([given[0] | {"max_tokens": 99}, *given[3:]])
+    mended = bench.run()
+    assert (mended.status, len(bench.started)) == (0, 1) and "2 rows were cut off" in mended.stderr
+
+
+@pytest.mark.parametrize(
+    ("asked", "ended", "is_incomplete"),
+    [
+        ({"tools": TOOLS, "tool_choice": "required"}, {"finish_reason": "length"}, True),
+        ({"tools": TOOLS, "tool_choice": "required", "sampling": {"stop": "}"}}, {"finish_reason": "stop"}, True),
+        ({"tools": STRICT}, {"finish_reason": "length", "failed_tool_calls": FAILED_CALL}, True),
+        ({"tools": STRICT}, {"finish_reason": "length"}, False),
+        ({"sampling": {"grammar": 'root ::= "a"'}}, {"finish_reason": "timeout"}, True),
+        ({"sampling": {"json_schema": {}, "stop": "END"}}, {"finish_reason": "stop", "text": "[]"}, False),
+        ({}, {"finish_reason": "timeout"}, False),
+    ],
+)
+def test_only_an_answer_that_had_to_have_a_form_can_be_incomplete(asked, ended, is_incomplete):
+    empty = dict.fromkeys(["logprobs", "prompt_logprobs", "revision", "worker"])
+    empty |= {"text": "", "reasoning": "", "tool_calls": [], "failed_tool_calls": [], "token_ids": []}
+    result = Result(**empty | ended, usage={}, timings={}, sampling=Sampling(), model=MODEL, attempts=1)
+    assert bool(why_incomplete(Request(messages=user("Hi"), **asked), result)) == is_incomplete
