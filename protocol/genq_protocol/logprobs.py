@@ -2,7 +2,7 @@
 
 import marshal
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, NotRequired, Self, overload
+from typing import Annotated, Any, NotRequired, overload
 
 from pydantic import Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
@@ -44,13 +44,20 @@ class TopLogprobs(Sequence[TopLogprob]):
     process to visit them.
     """
 
-    __slots__ = ("_packed",)
+    __slots__ = ("packed",)
 
-    def __init__(self, rows: list[TopRow]) -> None:
-        self._packed = marshal.dumps(rows)
+    def __init__(self, packed: bytes) -> None:
+        self.packed = packed
+
+    @staticmethod
+    def of(top: Sequence[TopLogprob]) -> "TopLogprobs":
+        if isinstance(top, TopLogprobs):
+            return top
+        return _pack([(each.id, each.text, each.raw_bytes, each.logprob) for each in top])
 
     def rows(self) -> list[TopRow]:
-        rows: list[TopRow] = marshal.loads(self._packed)
+        """The quick way to read them all."""
+        rows: list[TopRow] = marshal.loads(self.packed)
         return rows
 
     def __len__(self) -> int:
@@ -88,29 +95,22 @@ class TopLogprobs(Sequence[TopLogprob]):
         as_fields = handler.generate_schema(list[_TopFields])
         as_objects = handler.generate_schema(list[TopLogprob])
         return core_schema.json_or_python_schema(
-            json_schema=core_schema.no_info_after_validator_function(cls._from_fields, as_fields),
-            python_schema=core_schema.no_info_after_validator_function(cls._from_objects, as_objects),
+            json_schema=core_schema.no_info_after_validator_function(_from_fields, as_fields),
+            python_schema=core_schema.no_info_after_validator_function(cls.of, as_objects),
             serialization=core_schema.plain_serializer_function_ser_schema(_to_fields, return_schema=as_fields),
         )
-
-    @classmethod
-    def _from_fields(cls, top: list[_TopFields]) -> Self:
-        return cls([(each["id"], each["text"], each.get("raw_bytes"), each["logprob"]) for each in top])
-
-    @classmethod
-    def _from_objects(cls, top: list[TopLogprob]) -> Self:
-        return cls(top_rows(top))
 
 
 def token_bytes(text: str, raw_bytes: list[int] | None) -> bytes:
     return bytes(raw_bytes or text.encode())
 
 
-def top_rows(top: Sequence[TopLogprob]) -> list[TopRow]:
-    """The quick way to read a `Logprob`'s `top`."""
-    if isinstance(top, TopLogprobs):
-        return top.rows()
-    return [(each.id, each.text, each.raw_bytes, each.logprob) for each in top]
+def _pack(rows: list[TopRow]) -> TopLogprobs:
+    return TopLogprobs(marshal.dumps(rows))
+
+
+def _from_fields(top: list[_TopFields]) -> TopLogprobs:
+    return _pack([(each["id"], each["text"], each.get("raw_bytes"), each["logprob"]) for each in top])
 
 
 def _from_row(row: TopRow) -> TopLogprob:
@@ -119,7 +119,8 @@ def _from_row(row: TopRow) -> TopLogprob:
 
 
 def _to_fields(top: Sequence[TopLogprob]) -> list[_TopFields]:
-    return [{"id": id, "text": text, "raw_bytes": raw, "logprob": logprob} for id, text, raw, logprob in top_rows(top)]
+    rows = TopLogprobs.of(top).rows()
+    return [{"id": id, "text": text, "raw_bytes": raw, "logprob": logprob} for id, text, raw, logprob in rows]
 
 
 class Logprob(_Token):

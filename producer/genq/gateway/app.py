@@ -24,8 +24,6 @@ from genq.gateway.settings import GatewaySettings
 from genq.openai_api import CHAT, COMPLETIONS, ApiError
 from genq_protocol.store import Endpoint
 
-_LAST_CANCELS = 3  # Seconds.
-
 
 def make_app(endpoint: Endpoint, settings: GatewaySettings) -> Starlette:
     api = _Api(AsyncClient(endpoint), settings)
@@ -60,7 +58,7 @@ class _Api:
     async def lifespan(self, _app: Starlette) -> AsyncIterator[None]:
         async with self._client:
             yield
-            await self._jobs.settle(_LAST_CANCELS)
+            await self._jobs.settle()
 
     async def generate(self, url: str, request: Request) -> Response:
         call = await read_call(url, request, self._settings.model)

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from genq import AsyncClient, AsyncJob, JobNotFound, RedisUnavailable, Request, cancelling, inspecting
 from genq.outages import outlast
 
 # Nobody can fetch a result later. This is for a reader that is slow, or is sitting out an outage.
 RESULT_TTL = 300
+_LAST_OUTAGE = 3  # Seconds that a gateway which is stopping waits for Redis to come back.
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +46,13 @@ class Jobs:
             raise JobNotFound("No call has this id: it was never made, or it ended more than a few minutes ago.")
         return any(await cancelling.cancel(self._client.store, ids, delete=False))
 
-    async def settle(self, at_most: float) -> None:
-        """Wait for the jobs of calls that have gone to be cancelled."""
-        if self._keepers:
-            await asyncio.wait(self._keepers, timeout=at_most)
+    async def settle(self) -> None:
+        """Wait for the jobs of calls that have gone to be cancelled, for as long as Redis answers."""
+        with suppress(RedisUnavailable):
+            while self._keepers:
+                await asyncio.wait(self._keepers, timeout=_LAST_OUTAGE)
+                if self._keepers:  # Thousands of calls take a while to end. Only an outage is a reason to give up.
+                    await self._client.store.run("status", ids=[])
 
     async def _keep(self, submit: asyncio.Task[list[AsyncJob]], unwanted: asyncio.Future[list[str]]) -> None:
         # A cancel must not overtake the submit. One that failed may still have queued some of the jobs.

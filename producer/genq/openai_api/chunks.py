@@ -5,7 +5,7 @@ from typing import Any
 
 from genq.openai_api.calls import Call
 from genq.openai_api.logprobs import (
-    HeldLogprob,
+    HeldScores,
     Scores,
     chat_logprobs,
     completion_logprobs,
@@ -84,16 +84,16 @@ class _TextChoice:
     def __init__(self, call: Call, request: Request) -> None:
         self._request = request
         self._echoes = call.echoes
-        self._scored: list[HeldLogprob] = []
+        self._scored = HeldScores()
         self._offset: int | None = None  # Of the next token, once the prompt has been read.
 
     def parts(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Prefill):
-            self._scored += map(HeldLogprob.of, event.logprobs or ())
+            self._scored.add(event.logprobs or ())
         if not isinstance(event, Sampled):
             return
         if self._offset is None:
-            scored, self._scored = self._scored, []
+            scored, self._scored = self._scored, HeldScores()
             prompt = prompt_text(self._request, scored)
             self._offset = len(prompt)
             if self._echoes:

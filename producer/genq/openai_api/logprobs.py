@@ -4,27 +4,38 @@ The arrays are iterators. As dicts and lists they take many times the size of th
 when it is written.
 """
 
+import marshal
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from genq_protocol.logprobs import Logprob, TopLogprob, token_bytes, top_rows
+from genq_protocol.logprobs import Logprob, TopLogprobs, token_bytes
 
 
-class HeldLogprob(NamedTuple):
-    """What a completion needs of a `Logprob`, in a fraction of its memory."""
-
+class _HeldLogprob(NamedTuple):
     text: str
     raw_bytes: list[int] | None
     logprob: float | None
-    top: Sequence[TopLogprob]
-
-    @classmethod
-    def of(cls, entry: Logprob) -> Self:
-        return cls(entry.text, entry.raw_bytes, entry.logprob, entry.top)
+    top: TopLogprobs
 
 
-Scores = Sequence[Logprob | HeldLogprob]
+class HeldScores:
+    """Keeps a prompt's scores until the prompt is echoed, in a tenth of the memory that its `Logprob`s take."""
+
+    def __init__(self) -> None:
+        self._batches: list[bytes] = []
+
+    def add(self, entries: Sequence[Logprob]) -> None:
+        rows = [(entry.text, entry.raw_bytes, entry.logprob, TopLogprobs.of(entry.top).packed) for entry in entries]
+        self._batches.append(marshal.dumps(rows))
+
+    def __iter__(self) -> Iterator[_HeldLogprob]:
+        for batch in self._batches:
+            for text, raw_bytes, logprob, top in marshal.loads(batch):
+                yield _HeldLogprob(text, raw_bytes, logprob, TopLogprobs(top))
+
+
+Scores = Sequence[Logprob] | HeldScores
 
 
 def chat_logprobs(entries: Sequence[Logprob]) -> dict[str, Any]:
@@ -55,7 +66,8 @@ def offsets_in(text: str, entries: Scores) -> Iterator[int]:
 
 
 def _chat_entry(entry: Logprob) -> dict[str, Any]:
-    rivals = [_chat_token(text, raw_bytes, logprob) for _id, text, raw_bytes, logprob in top_rows(entry.top)]
+    rows = TopLogprobs.of(entry.top).rows()
+    rivals = [_chat_token(text, raw_bytes, logprob) for _id, text, raw_bytes, logprob in rows]
     return _chat_token(entry.text, entry.raw_bytes, entry.logprob) | {"top_logprobs": rivals}
 
 
@@ -63,12 +75,12 @@ def _chat_token(text: str, raw_bytes: list[int] | None, logprob: float | None) -
     return {"token": text, "logprob": logprob, "bytes": list(token_bytes(text, raw_bytes))}
 
 
-def _likeliest(entry: Logprob | HeldLogprob) -> dict[str, float] | None:
+def _likeliest(entry: Logprob | _HeldLogprob) -> dict[str, float] | None:
     """The token itself is always among them. Of two with one text, the likelier is kept."""
     if entry.logprob is None:
         return None
     scores: dict[str, float] = {}
-    for _id, text, _raw_bytes, logprob in top_rows(entry.top):
+    for _id, text, _raw_bytes, logprob in TopLogprobs.of(entry.top).rows():
         scores.setdefault(text, logprob)
     scores.setdefault(entry.text, entry.logprob)
     return scores
