@@ -24,7 +24,7 @@ _SHORTEST_CALL = 1.0  # Even `timeout=0` gives Redis this long to answer.
 _POLL_INTERVAL = 0.5
 _POLLS_PER_SECOND = 500  # For the whole client, however many jobs it follows.
 _MOST_UNREAD = 256
-_PAGE_BYTES = 2**18
+_MOST_UNREAD_BYTES = 2**18
 _MARK_BYTES = 1024  # Enough of an entry to tell it from one that replaced it: its time is near the start.
 _ENDED = ("finished", "failed", "cancelled", None)  # None is the status of a job that does not exist.
 
@@ -100,8 +100,8 @@ class _Waiter:
         return await outlast(self._store, in_time)
 
     async def read_page(self, job_id: str, after: int, only_if_ended: bool) -> StoredLog:
-        arguments = {"id": job_id, "first": after + 1, "page_bytes": _PAGE_BYTES, "only_if_ended": only_if_ended}
-        reply = await self.patiently(lambda: self._store.run("read", mark_bytes=_MARK_BYTES, **arguments))
+        arguments = {"id": job_id, "first": after + 1, "mark_bytes": _MARK_BYTES, "only_if_ended": only_if_ended}
+        reply = await self.patiently(lambda: self._store.run("read", **arguments))
         if reply is None:
             raise not_found(job_id)
         return StoredLog(*reply)
@@ -135,7 +135,7 @@ class _Cursor:
         return bool(self._stored or self._heard or self._has_next_page)
 
     def hear(self, _channel: str, entry: bytes | None) -> None:
-        is_stalled = len(self._heard) == _MOST_UNREAD or self._heard_bytes >= _PAGE_BYTES
+        is_stalled = len(self._heard) == _MOST_UNREAD or self._heard_bytes >= _MOST_UNREAD_BYTES
         if entry is None or is_stalled:
             self._may_have_missed = True
         elif not self._may_have_missed:
@@ -153,6 +153,15 @@ class _Cursor:
                     return events
             await self.turn_page()
         return await self._take_stored()
+
+    async def catch_up(self, take: Callable[[Event], None]) -> None:
+        """Give `take` each event that the log holds so far."""
+        while True:
+            for event in await self.advance():
+                take(event)
+            if self.ended or not self.has_backlog:
+                return
+            await take_turn()
 
     async def turn_page(self, only_if_ended: bool = False) -> StoredLog:
         self._may_have_missed = False
@@ -294,6 +303,18 @@ async def as_ended(store: Store, ids: Iterable[str], timeout: float | None) -> A
             await waiter.sleep()
 
 
+async def read_so_far(store: Store, job_id: str) -> tuple[str, list[Event]]:
+    """A job's queue, and the events that it has now."""
+    waiter = _Waiter(store, _Deadline(None, f"Job {job_id} could not be read"))
+    while True:
+        cursor = _Cursor(job_id, 0, waiter)
+        events: list[Event] = []
+        with suppress(_LogChanged):  # The job was retried between two pages, so read its new run.
+            log = await cursor.turn_page()
+            await cursor.catch_up(events.append)
+            return log.queue.decode(), events
+
+
 async def fetch_result(store: Store, job_id: str, timeout: float | None) -> Result:
     waiter = _Waiter(store, _Deadline(timeout, f"Job {job_id} did not end"))
     while True:
@@ -313,13 +334,11 @@ async def _read_result(job_id: str, waiter: _Waiter) -> Result | None:
     if not log.ended:
         return None
     builder = ResultBuilder()
-    while True:
-        for event in await cursor.advance():
-            builder.add(event)
-        if cursor.ended:
-            break
-        if not cursor.has_backlog:  # Redis has lost the job's last writes, and it is running again.
-            return None
-        await take_turn()
-    asked = records.read_request(log.request).sampling if log.request else Sampling()
+    await cursor.catch_up(builder.add)
+    if not cursor.ended:  # Redis has lost the job's last writes, and it is running again.
+        return None
+    asked = Sampling()
+    if log.request:
+        with suppress(JobFailed):  # A newer client may have written it. The job has a result all the same.
+            asked = records.read_request(log.request).sampling
     return builder.build(layout.parse_queue_name(log.queue.decode())[0], asked)

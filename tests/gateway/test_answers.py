@@ -158,9 +158,14 @@ def test_a_streamed_completion_adds_up_to_the_whole_one(api, echo):
     [
         ({"model": "typo"}, 404, "model", "model_not_found"),
         ({"top_p": 2}, 400, "top_p", None),
-        ({"messages": [{"role": "user", "content": "a" * 9000}]}, 400, None, "context_length_exceeded"),
-        ({"logit_bias": {"99999": 1}}, 400, None, "invalid_token_id"),
-        ({"extra_body": {"allowed_token_ids": [5], "logit_bias": [[5, False]]}}, 400, None, "no_token_allowed"),
+        ({"messages": [{"role": "user", "content": "a" * 9000}]}, 400, "messages", "context_length_exceeded"),
+        ({"logit_bias": {"99999": 1}}, 400, "logit_bias", "invalid_token_id"),
+        (
+            {"extra_body": {"allowed_token_ids": [5], "logit_bias": [[5, False]]}},
+            400,
+            "allowed_token_ids",
+            "no_token_allowed",
+        ),
         ({"model": "asleep", "extra_body": {"queue_timeout": 0.001}}, 504, None, "queue_timeout"),
     ],
 )

@@ -1,6 +1,7 @@
 """What a newer worker writes is skipped or passed on, and damage is reported."""
 
 import json
+import zlib
 
 import pytest
 
@@ -52,6 +53,14 @@ def test_an_unknown_error_code_is_passed_on(client, redis):
     with pytest.raises(JobFailed, match="No more") as failure:
         job.result()
     assert failure.value.code == "quota"
+
+
+def test_a_newer_clients_job_that_never_started_has_a_result(client, redis):
+    job = client.submit("a")
+    request = ["genq.generate", None, [], {"prompt": "a", "new_field": 1}]
+    redis.hset(f"rq:job:{job.id}", "data", zlib.compress(json.dumps(request).encode()))
+    job.cancel()
+    assert job.result().finish_reason == "cancelled"
 
 
 def test_a_setting_beyond_its_known_range_is_left_out_and_one_of_the_wrong_type_is_damage():

@@ -8,6 +8,7 @@ import pickle
 import pytest
 
 from genq import AsyncClient, JobConflict, JobFailed, JobNotFound, Result
+from genq.following import read_so_far
 from genq.pacing import SLICE_BYTES, take_turn
 from genq.parsing import parse_gently
 from genq_protocol import Logprob
@@ -63,13 +64,19 @@ async def test_a_scored_prompt_is_read_whole_from_pages_of_bounded_size(reader, 
     assert as_written(prefills) == list(map(json.loads, SCORED_LOG[3:-2]))
 
 
-async def test_a_log_of_many_short_events_is_paged_too(reader, redis, pages, monkeypatch):
-    monkeypatch.setattr("genq.following._PAGE_BYTES", 12_000)
-    job, words = await reader.submit("a"), [f"{number} " for number in range(500)]
+async def test_a_log_of_many_short_events_is_paged_too(reader, redis, pages):
+    job, words = await reader.submit("a"), [f"{number:<900}" for number in range(500)]
     logs.finish(redis, job.id, logs.entries([logs.started(), *map(logs.content, words), logs.end()]))
     assert (await job.result()).text == "".join(words)
     assert [piece async for piece in job.text()] == words
-    assert max(sum(map(len, page[:-1])) for page in pages) < 12_000
+    assert max(sum(map(len, page[:-1])) for page in pages) < 2**18 < 900 * len(words)
+
+
+async def test_the_log_of_a_job_that_has_not_ended_is_read_as_far_as_it_goes(reader, redis):
+    job = await reader.submit("a")
+    logs.append(redis, job.id, SCORED_LOG[:-1])
+    queue, events = await read_so_far(reader.store, job.id)
+    assert (queue, [event.seq for event in events]) == (f"genq:{MODEL}:normal", list(range(1, len(SCORED_LOG))))
 
 
 async def test_a_result_that_is_retried_between_pages_is_that_of_the_new_run(reader, redis, pages):

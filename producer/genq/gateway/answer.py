@@ -45,7 +45,7 @@ class Answer(Response):
             stopping = ApiError(503, "The gateway is stopping. Ask again.", code="gateway_stopping")
             outcome = await self._fail(writer, stopping)
         except Exception as error:
-            outcome = await self._fail(writer, error)
+            outcome = await self._fail(writer, self._call.reworded(error))
         log.info("%s %s after %.2f s", self._job_id, outcome, time.monotonic() - began)
 
     async def _whole(self, writer: Writer) -> str:

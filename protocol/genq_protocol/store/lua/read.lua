@@ -1,9 +1,10 @@
--- One page of a job's log: its events from seq `call.first` on, until they come to `call.page_bytes`.
+-- One page of a job's log: its events from seq `call.first` on, until they come to PAGE_BYTES.
 -- With `call.only_if_ended`, a job that has not ended gives no events. Returns nil for an unknown job, and otherwise {
 --   the seq before the log's first, 1 if the job has ended, the events, the log's last seq, the job's queue,
 --   its request if it ended without ever starting,
 --   the first `call.mark_bytes` of the event before the page, which show a reader that the log is still the same }
 
+local PAGE_BYTES = call.first > 0 and 256 * 1024 or math.huge  -- Seq 0 asks for the whole log.
 local SHORT_EVENT = 1024
 local SHORT_EVENTS_AT_ONCE = 128
 
@@ -15,7 +16,7 @@ end
 
 -- Redis cannot tell an event's size without reading it, so events that may be large are read one at a time.
 local function read_page(key, index, length)
-    local events, room, count = {}, call.page_bytes or math.huge, 1
+    local events, room, count = {}, PAGE_BYTES, 1
     while index < length and room > 0 do
         for _, event in ipairs(redis.call('LRANGE', key, index, index + count - 1)) do
             if room <= 0 then break end
@@ -37,5 +38,6 @@ local index = math.max(0, call.first - base - 1)
 
 local events = (job.ended or not call.only_if_ended) and read_page(key, index, length) or {}
 local request = job.ended and length == 1 and redis.call('HGET', job.key, 'data') or ''
-local mark = index > 0 and index <= length and redis.call('LINDEX', key, index - 1):sub(1, call.mark_bytes) or ''
+local has_mark = call.mark_bytes and index > 0 and index <= length
+local mark = has_mark and redis.call('LINDEX', key, index - 1):sub(1, call.mark_bytes) or ''
 return {base, job.ended and 1 or 0, events, base + length, job.queue, request, mark}
