@@ -4,6 +4,7 @@ import hashlib
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any, NamedTuple
 
 from genq.batch.lines import Line
@@ -62,14 +63,8 @@ class Ledger:
         self._db.close()
 
     def add(self, lines: Iterable[Line]) -> None:
-        for place, line in enumerate(lines, 1):
-            self.has_openai_rows |= line.is_openai
-            said = hashlib.sha256(line.data).hexdigest() if line.problem else _digest(line.fields)
-            custom_id = f"row-{place}" if line.fields.get("custom_id") is None else line.fields["custom_id"]
-            self._db.execute(
-                "INSERT INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?, ?)",
-                [place, said, line.number, json.dumps(custom_id), _pack(line.model), line.data, line.is_whole],
-            )
+        # With `map`, no variable keeps a large line in memory while the next is parsed.
+        self._db.executemany("INSERT INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?, ?)", map(self._columns, count(1), lines))
 
     def give_keys(self, default_model: str | None) -> None:
         """Once every row is in, since the default model may follow from them."""
@@ -122,6 +117,12 @@ class Ledger:
             FROM answers
         """
         return Tally(*map(int, self._db.execute(query).fetchone()))
+
+    def _columns(self, place: int, line: Line) -> list[object]:
+        self.has_openai_rows |= line.is_openai
+        said = hashlib.sha256(line.data).hexdigest() if line.problem else _digest(line.fields)
+        custom_id = f"row-{place}" if line.fields.get("custom_id") is None else line.fields["custom_id"]
+        return [place, said, line.number, json.dumps(custom_id), _pack(line.model), line.data, line.is_whole]
 
     def _one(self, query: str, *values: object) -> Any:
         return (self._db.execute(query, values).fetchone() or [None])[0]

@@ -74,7 +74,7 @@ def updated_line(entry: Entry, line: bytes, error: str | None) -> bytes:
         if line.startswith(head(entry)):
             return line
         if numbered := _NUMBERED_HEAD.match(line):
-            return head(entry) + line[numbered.end() :]
+            return head(entry) + memoryview(line)[numbered.end() :]
     answer = json.loads(line)
     if old := answer.get("error"):
         problem = old["message"].removeprefix(f"line {old['line']}: ")
@@ -118,7 +118,7 @@ def read_stored_lines(file: BinaryIO) -> Iterator[StoredLine]:
         end = file.tell()
         if end - start == len(opening) or (has_id and last_byte == b"}"):
             file.seek(start)
-            answer = _skim(file.read(end - start))
+            answer = _skim(file, end - start)
             is_broken = answer is None
         else:
             answer = None
@@ -145,10 +145,10 @@ def _names(entry: Entry) -> dict[str, Any]:
     return {"custom_id": entry.custom_id, "id": _ID_PREFIX + entry.key}
 
 
-def _skim(line: bytes) -> Any:
-    """The line's JSON without its bulk: log-probabilities are dropped as they are parsed."""
+def _skim(file: BinaryIO, length: int) -> Any:
+    """The next line's JSON without its bulk: log-probabilities are dropped as they are parsed."""
     try:
-        return json.loads(line, object_hook=_without_bulk)
+        return json.loads(file.read(length).decode("utf-8-sig"), object_hook=_without_bulk)
     except (ValueError, RecursionError):
         return None
 

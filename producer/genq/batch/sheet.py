@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
 
 from genq.batch.ledger import Entry, Ledger
+from genq.batch.lines import Line
 from genq.batch.output import Output
 from genq.batch.rows import Json, Row, failure, read_row
 from genq.openai_api import ApiError
@@ -20,16 +23,8 @@ class Sheet:
 
     def runnable(self, served: Container[str | None] | None) -> Iterator[Row]:
         """The rows that still need jobs. Those that are bad, or want a model not in `served`, get their errors."""
-        for entry, line in self.ledger.waiting():
-            try:
-                row = read_row(entry, line, self.model, self.priority)
-                if served is not None and (model := row.requests[0].model) not in served:
-                    hint = f"Without a model of its own, the row would run on {self.model!r}."
-                    raise JobFailed("model_not_found", f"No worker serves the row's model, {model!r}. {hint}")
-            except (ValueError, ApiError, JobFailed) as error:
-                self.fail(entry, error, line.is_openai if line.fields else self.ledger.has_openai_rows)
-            else:
-                yield row
+        # With `starmap`, no variable keeps a large line in memory while the next is parsed.
+        return filter(None, starmap(partial(self._read, served), self.ledger.waiting()))
 
     def answer(self, entry: Entry, answer: Json) -> None:
         self.output.write(entry, answer)
@@ -37,3 +32,14 @@ class Sheet:
 
     def fail(self, entry: Entry, error: Exception, as_openai: bool) -> None:
         self.answer(entry, failure(entry, error, as_openai))
+
+    def _read(self, served: Container[str | None] | None, entry: Entry, line: Line) -> Row | None:
+        try:
+            row = read_row(entry, line, self.model, self.priority)
+            if served is not None and (model := row.requests[0].model) not in served:
+                hint = f"Without a model of its own, the row would run on {self.model!r}."
+                raise JobFailed("model_not_found", f"No worker serves the row's model, {model!r}. {hint}")
+        except (ValueError, ApiError, JobFailed) as error:
+            self.fail(entry, error, line.is_openai if line.fields else self.ledger.has_openai_rows)
+            return None
+        return row
