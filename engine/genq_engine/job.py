@@ -124,7 +124,7 @@ class Job(Schedulable):
             sequence.token_ids.append(token_id)
         if token_id in self.stop_ids:
             self.output.end_at(token_id)
-            return [], "stop"
+            return [], "length" if self.chain.forces_end else "stop"  # A forced EOS cuts the text short too.
         self.chain.push(token_id)
         try:
             role = self.constraint.take(token_id) if self.constraint else "marked"

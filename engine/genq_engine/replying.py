@@ -35,12 +35,12 @@ class Replier:
         hidden = self._hidden_in_reply if reply else self._special
         marker_stops = [stop for stop in sampling.stop if self._has_marker(stop, is_parsed=reply is not None)]
         answer_stops = [stop for stop in sampling.stop if stop not in marker_stops]
-        may_think = prompt.chat_text is not None and self._format.unknown_openers and not (reply and reply.is_thinking)
+        unknown = None if prompt.chat_text is None or (reply and reply.is_thinking) else self._format.unknown_markers
         return Output(
             self._detokenizer(request, prompt, hidden),
             hidden,
             MarkerStops(marker_stops) if marker_stops else None,
-            UnknownThought(self._format.unknown_openers, self._format.end_texts) if may_think else None,
+            UnknownThought(unknown, self._format.end_texts) if unknown else None,
             reply,
             StopStrings(answer_stops),
         )

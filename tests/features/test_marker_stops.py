@@ -58,6 +58,7 @@ REGIONS = [
     ("harmony", f"{ANALYSIS}<|channel|>final<|message|>B", "<|start|>", ("Hm.", "", [], 0)),
     ("harmony", f"{ANALYSIS}<|channel|>final<|message|>B", "<|channel|>final", ("Hm.", "", [], 0)),
     ("harmony", f"{ANALYSIS}<|channel|>final<|message|>B", "assistant<|channel|>", ("Hm.", "", [], 0)),
+    ("harmony", f"{ANALYSIS}<|channel|>final json<|message|>B", "<|message|>B", ("Hm.", "", [], 0)),
     ("xml", "<use weather><city>Oslo</><s></use>", "<s>", ("", "<use weather><city>Oslo</>", [], 1)),
     ("xml", "<use weather><city>Oslo</></use>So.", "</use>", ("", "", [OSLO], 0)),
     ("unheard-of", "<|muse|>A<|/muse|>B", "<|/muse|>", ("A", "", [], 0)),

@@ -175,6 +175,13 @@ def test_a_constraint_holds_the_answer_under_any_header_and_a_preamble_stays_out
     assert (outcome.reasoning, outcome.text.isdigit(), outcome.ending) == ("Well.", True, "stop")
 
 
+def test_a_forced_harmony_call_may_start_a_message_of_its_own_after_a_thought(engines):
+    written = ANALYSIS + " to=functions.clock<|channel|>commentary json<|message|>{}"
+    engine = script(engines("harmony"), written)
+    outcome = generate(engine, user("Hi"), Sampling(), tools=TOOLS, tool_choice="required")
+    assert (engine.checkpoint.tokenizer.decode(outcome.token_ids), outcome.calls) == (written, [("clock", {})])
+
+
 @pytest.mark.parametrize("style", ["qwen3", "llama3", "harmony"])
 @pytest.mark.parametrize("mode", ["auto", "required"])
 def test_a_tool_that_is_shown_but_not_allowed_is_never_called(engines, style, mode):

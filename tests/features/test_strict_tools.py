@@ -37,7 +37,17 @@ class Trip(Exact):
     note: str | None = Field(default=None, min_length=2, max_length=4)
 
 
+class Bus(Exact):
+    kind: Literal["bus"]
+
+
+class Train(Exact):
+    kind: Literal["train"]
+    seats: dict[Literal["a", "b"], bool]
+
+
 class Stamps(Exact):
+    ride: Bus | Train = Field(discriminator="kind")
     day: datetime.date
     at: datetime.datetime
     ticket: uuid.UUID
@@ -136,7 +146,7 @@ def test_arguments_fit_whatever_the_model_would_write(engines, style):
 
 
 @pytest.mark.parametrize("style", ["gemma4", "xml"])
-def test_formats_and_tuples_are_held_outside_json_too(engines, style):
+def test_formats_unions_and_tuples_are_held_outside_json_too(engines, style):
     outcomes = many(wild(engines(style), head(style, "stamps")), tools=[strict("stamps", Stamps)])
     assert_fit(outcomes, "stamps", Stamps)
 
@@ -167,6 +177,7 @@ def test_a_fitting_call_a_loose_tool_and_an_answer_are_left_as_written(engines, 
         ("qwen3", '<tool_call>\n{\n  "name": "trip",\n  "arguments": "{}"'),
         ("always-thinks", "Hm</think>" + head("qwen3", "trip")),
         ("llama3", '<|python_tag|>{"type": "function", "name": "trip"}'),
+        ("llama3", '{"type": "function", "function": {"name": "trip", "parameters": {}}}'),
         ("harmony", "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant to=functions.trip<|message|>{}"),
         ("gemma4", "<|channel>thought\nHm<channel|><|tool_call>call:trip{}"),
         ("unheard-of", "<|muse|>Hm<|/muse|>" + head("qwen3", "trip")),
@@ -197,7 +208,7 @@ def test_they_fit_beside_a_constraint_on_the_answer(engines, style):
 
 
 def test_a_strict_call_that_no_grammar_could_follow_is_never_given(engines):
-    written = '{"type": "function", "function": {"name": "note", "parameters": {"text": 5}}}'
+    written = '{"type": "function", "arguments": {"text": 5}, "name": "note"}'
     outcome = generate(script(engines("llama3"), written), user("Hi"), Sampling(), tools=TOOLS)
     assert (outcome.calls, outcome.text, "strict" in outcome.failed_calls[0].reason) == ([], written, True)
 

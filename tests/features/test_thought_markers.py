@@ -84,6 +84,8 @@ def engine(chat_models):
         ("<extra_1>41?<|START_RESPONSE|>42<|END_RESPONSE|>", {}, "41?", "42"),
         ("<|muse|>41?<|/muse|>42?!", {"stop": "?"}, "41?", "42"),
         ("<|muse|>41?<|/muse|>42", {"max_tokens": 3}, "41", ""),
+        ("<|muse|>A<|/muse|>4<|muse|>B<|/muse|>2<|muse|>C", {}, "A\nB\nC", "42"),
+        ("So <|muse|>41?<|/muse|>42", {}, "", "So <|muse|>41?<|/muse|>42"),
         ("<extra_1>42<extra_2>", {}, "", "42"),
         ("<extra_1>42", {}, "", "42"),
         ("4<extra_1>2<extra_2>!", {}, "", "42!"),

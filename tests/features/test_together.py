@@ -122,9 +122,9 @@ def test_parse_raises_unless_the_answer_is_complete(client, fleet):
 def test_a_slow_compile_holds_up_no_other_job_and_can_be_cancelled_or_time_out(client, fleet, monkeypatch):
     released, answer_grammar = threading.Event(), constraint.answer_grammar
 
-    def slowly(sampling):
+    def slowly(sampling, tokenizer):
         assert sampling.regex != "slow" or released.wait(PATIENCE)
-        return answer_grammar(sampling)
+        return answer_grammar(sampling, tokenizer)
 
     monkeypatch.setattr(constraint, "answer_grammar", slowly)
     slow = Request(prompt="x", sampling=Sampling(regex="slow"))

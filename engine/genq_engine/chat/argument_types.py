@@ -3,16 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 from genq_engine.chat.tool_calls import is_strict
+from genq_engine.constraints.schemas import enforceable
+from genq_engine.constraints.subschemas import Schema, assertions, resolved
 from genq_protocol.tools import Tool
-
-Schema = dict[str, Any]
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _EVERY_TYPE = ["string", "number", "boolean", "null", "array", "object"]
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"}
 
 
 def choices(schema: object, root: Schema) -> Iterator[Schema]:
@@ -22,13 +20,11 @@ def choices(schema: object, root: Schema) -> Iterator[Schema]:
         return
     if not isinstance(schema, dict):
         raise ValueError("a schema is an object or a boolean")
-    rest = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+    rest = assertions(schema)
     if "$ref" in rest:
         alternatives = [_referred_to(rest.pop("$ref"), root)]
     elif "anyOf" in rest:
         alternatives = rest.pop("anyOf")
-    elif "oneOf" in rest and "discriminator" in schema:  # Then no value fits two of them.
-        alternatives = rest.pop("oneOf")
     elif len(rest.get("allOf", ())) == 1:
         alternatives = rest.pop("allOf")
     else:
@@ -50,9 +46,9 @@ def typed_for_parser(call_field: dict[str, Any], tools: Sequence[Tool]) -> tuple
 
 
 def _typed(tool: Tool) -> Tool:
-    root = tool["function"].get("parameters") or {}
     types: dict[str, list[str]] = {}
     with suppress(ValueError, TypeError, AttributeError, RecursionError):  # Its grammar reports a bad schema.
+        root = enforceable(tool["function"].get("parameters") or {})
         for arguments in choices(root, root):
             for key, schema in arguments.get("properties", {}).items():
                 types.setdefault(key, []).extend(choice["type"] for choice in choices(schema, root))
@@ -76,20 +72,14 @@ def _of_one_type(schema: Schema) -> Iterator[Schema]:
 def _joined(schema: object, siblings: Schema) -> object:
     if not isinstance(schema, dict):
         return siblings if schema is True else schema
-    for key in (schema.keys() & siblings.keys()) - {"$defs", "definitions"}:
+    for key in schema.keys() & siblings.keys():
         if schema[key] != siblings[key]:
             raise ValueError(f"{key} is given both beside a reference or a choice and inside it")
     return siblings | schema
 
 
-def _referred_to(reference: str, root: Schema) -> object:
-    document, _, pointer = reference.partition("#")
-    target: Any = root
-    try:
-        for step in unquote(pointer).split("/")[1:]:
-            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError):
-        target = None
-    if document or target is None or pointer[:1] not in ("", "/"):
-        raise ValueError(f"$ref {reference!r} does not point into the schema")
+def _referred_to(reference: str, root: Schema) -> Schema:
+    target = resolved({"$ref": reference}, root)
+    if target.get("$ref") == reference:
+        raise ValueError(f"$ref {reference!r} does not point to a schema")
     return target

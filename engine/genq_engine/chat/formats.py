@@ -14,7 +14,7 @@ from genq_engine.chat.call_shapes import PairSyntax, ReadBack, learn_shape
 from genq_engine.chat.regions import RegionParser
 from genq_engine.chat.response_templates import CONTENT, TOOL_CALLS, mentions
 from genq_engine.chat.template import REASONING_NAMES, ChatTemplate
-from genq_engine.chat.thoughts import find_thoughts, unknown_openers
+from genq_engine.chat.thoughts import UnknownMarkers, find_thoughts, find_unknown_markers
 from genq_engine.chat.tool_calls import is_strict, read_calls
 from genq_protocol.tools import Tool
 
@@ -30,7 +30,7 @@ class ReplyFormat:
     end_texts: Sequence[str]  # Of the EOS tokens.
     call_shape: CallShape | None = None  # None if its calls cannot be written as a grammar.
     template_writes_calls: bool = False  # Those of earlier turns.
-    unknown_openers: frozenset[str] = frozenset()  # Special tokens that are no marker, and may still open a thought.
+    unknown_markers: UnknownMarkers | None = None  # None if every special token is accounted for.
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -102,8 +102,8 @@ class ReplyFormat:
 
     def cuts_call_short(self, stop: str) -> bool:
         """Whether a call that ends at this stop may lack arguments, with no broken syntax to show it."""
-        closers = [self.call_field.get("close"), self.call_field.get("close_pattern"), *self.end_texts]
-        return self.has_untyped_arguments and not mentions(closers, stop.strip())
+        closers = [self.call_field.get("close"), self.call_field.get("close_pattern")]
+        return self.has_untyped_arguments and not any(mentions(closers, tag) for tag in known.TAG.findall(stop))
 
     def parser(self, prompt: str, tools: Sequence[Tool], is_constrained: bool = False) -> RegionParser:
         """With no tools on offer, whatever looks like a call is text."""
@@ -139,8 +139,8 @@ def find_format(tokenizer: Any, template: ChatTemplate, end_texts: Sequence[str]
         found = replace(found, call_shape=learn_shape(probing, found.read_back))
     else:
         found = _with_known_calls(found, tokenizer, probing, calling_turn)
-    if not found.answer_has_opener:
-        found = replace(found, unknown_openers=unknown_openers(tokenizer, probing))
+    if not found.answer_has_opener and (unknown := find_unknown_markers(tokenizer, probing)).openers:
+        found = replace(found, unknown_markers=unknown)
     return replace(found, template_writes_calls=probes.NAME in calling_turn)
 
 

@@ -75,9 +75,11 @@ class Reply:
         """
         if self._role in ("answer", "undecided"):
             return [Text("content", self._undecided)]
-        is_whole = is_whole and not self.format.cuts_call_short(stop)
+        is_interrupted = bool(stop) and not stop.endswith(tuple(self.format.end_texts))
+        if is_interrupted and self.format.cuts_call_short(stop):
+            is_whole = False
         ending = self.format.call_ending if is_whole and self.is_calling else ""
-        events = self._parser.feed(ending) + self._parser.finish(is_whole)
+        events = self._parser.feed(ending) + self._parser.finish(is_whole and not is_interrupted)
         return [piece for event in events for piece in self._sort(event, is_whole)] + self._release_held()
 
     def _sort(self, event: dict[str, Any], is_whole: bool) -> Iterator[Piece]:

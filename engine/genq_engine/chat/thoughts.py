@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from genq_engine.chat.probes import ANSWER, NAME, THOUGHT, Probes
 from genq_engine.chat.response_templates import TAG, THINK, THINK_TAGS, ThoughtMarkers
@@ -16,6 +16,13 @@ _NAMES_SOMETHING_ELSE = re.compile(
     r"answer|respon|final|solution|output|result|assistant|model|bot|user|system|role|turn|header|text|message"
     r"|tool|call|action|function|python|code|fim|file|box|quad|point|ref(?![a-z])|cit|image|img|vision|video|audio"
 )
+
+
+class UnknownMarkers(NamedTuple):
+    """Special tokens that may mark a thought, as far as their names and the chat template tell."""
+
+    openers: frozenset[str] = frozenset()
+    paired: frozenset[str] = frozenset()  # The openers that have a closer of the same name, and those closers.
 
 
 def find_thoughts(tokenizer: Any, probes: Probes) -> list[ThoughtMarkers]:
@@ -38,13 +45,13 @@ def find_thoughts(tokenizer: Any, probes: Probes) -> list[ThoughtMarkers]:
     return sorted(found, key=lambda thought: thought.opener not in template)
 
 
-def unknown_openers(tokenizer: Any, probes: Probes) -> frozenset[str]:
-    """The special tokens that may open a thought, as far as their names and the template tell."""
+def find_unknown_markers(tokenizer: Any, probes: Probes) -> UnknownMarkers:
     plain_chat = probes.plain_chat()
     named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
-    return frozenset(
-        text for text in _special_texts(tokenizer) - named if text not in plain_chat and _may_open_a_thought(text)
-    )
+    unused = sorted(text for text in _special_texts(tokenizer) - named if text not in plain_chat)
+    openers = frozenset(filter(_may_open_a_thought, unused))
+    paired = [text for pair in _pairs(unused) if pair.opener in openers for text in (pair.opener, pair.closer)]
+    return UnknownMarkers(openers, frozenset(paired))
 
 
 def _special_texts(tokenizer: Any) -> set[str]:

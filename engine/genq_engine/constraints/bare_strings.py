@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from llguidance import regex_to_lark
 
-from genq_engine.chat.argument_types import Schema
 from genq_engine.constraints.lark_writer import quoted
+from genq_engine.constraints.subschemas import Schema
 
 _ANY = "/(?s:.*)/"
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")

@@ -4,15 +4,17 @@ import re
 
 from llguidance import LLTokenizer, regex_to_lark
 
-from genq_engine.chat.argument_types import Schema
 from genq_engine.chat.call_shapes import CallShape
 from genq_engine.chat.formats import ReplyFormat
 from genq_engine.chat.response_templates import TAG
 from genq_engine.chat.tool_calls import is_strict
 from genq_engine.constraints.lark_writer import LarkWriter, quoted
 from genq_engine.constraints.pair_grammars import PairRules
+from genq_engine.constraints.subschemas import Schema
 from genq_protocol import JobFailed, Request
 from genq_protocol.tools import Tool, tool_name
+
+WRAPPER = '{"function": '  # Models that write a call as bare JSON sometimes wrap it, as a tool's definition is.
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 _MOST_SPACES = 24  # With no limit, a model can pad for ever.
@@ -35,7 +37,9 @@ def only_calls_grammar(request: Request, reply_format: ReplyFormat, tokenizer: L
     shape, writer = shape_of(reply_format), LarkWriter(tokenizer)
     schemas = {tool_name(tool): _parameters(tool) for tool in request.callable_tools}
     has_several = shape.repeats and request.may_call_many
-    calls = _calls(writer, reply_format, shape if has_several else shape._replace(joiner=None), schemas, False)
+    calls = _calls(
+        writer, reply_format, shape if has_several else shape._replace(joiner=None), schemas, spaces_vary=False
+    )
     return writer.grammar(f'{calls} ("\\n"? {calls})*' if has_several and not shape.joiner else calls)
 
 
@@ -49,7 +53,11 @@ def chosen_call_grammar(request: Request, reply_format: ReplyFormat, tokenizer: 
     # Spaces may not vary inside a marker, or the parser would miss it.
     closer = reply_format.call_field.get("close_pattern") or reply_format.call_field.get("close")
     has_plain_markers = shape.opener_tail is None and (closer is None or TAG.fullmatch(str(closer)) is not None)
-    return writer.grammar(_calls(writer, reply_format, shape, schemas, has_plain_markers and not shape.pairs))
+    calls = _calls(writer, reply_format, shape, schemas, has_plain_markers and not shape.pairs)
+    if has_plain_markers and shape.before_name.startswith("{"):
+        call = _calls(writer, reply_format, shape._replace(joiner=None), schemas, spaces_vary=True)
+        calls += f" | {quoted(WRAPPER)} {call} {_with_any_spaces('}')}"
+    return writer.grammar(calls)
 
 
 def _calls(

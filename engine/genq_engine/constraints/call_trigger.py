@@ -7,6 +7,7 @@ from genq_engine.chat.call_shapes import CallShape
 from genq_engine.chat.formats import ReplyFormat
 from genq_engine.chat.regions import CallSoFar
 from genq_engine.chat.response_templates import TAG, TOOL_CALLS, mentions
+from genq_engine.constraints.call_grammars import WRAPPER
 
 _LONGEST_HEAD = 512  # A bare call names its tool within so many characters.
 
@@ -34,11 +35,18 @@ class CallTrigger:
         if call.name is not None and call.body is not None:
             return shape.before_name + call.name + (shape.opener_tail or "") + call.body
         if self._is_bare:
-            named = self._bare_name.search(call.text, 0, _LONGEST_HEAD)
-            if not named or call.text.count("{", 0, named.start(1)) != shape.before_name.count("{"):
-                return None
-            return shape.before_name + call.text[named.start(1) :]
+            return self._bare_call(call.text)
         text = call.text.lstrip()
         if call.body is None and not (self._first_marker and text.startswith(self._first_marker)):
             return None
         return shape.before_name.removesuffix(shape.before_name.lstrip()) + text
+
+    def _bare_call(self, text: str) -> str | None:
+        named = self._bare_name.search(text, 0, _LONGEST_HEAD)
+        if not named:
+            return None
+        before, rest = text[: named.start(1)], text[named.start(1) :]
+        extra_depth = before.count("{") - self._shape.before_name.count("{")
+        if extra_depth > 1 or '"arguments"' in before or '"parameters"' in before:
+            return None  # The grammar would miss what has been written already.
+        return WRAPPER * extra_depth + self._shape.before_name + rest

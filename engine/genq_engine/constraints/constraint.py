@@ -5,14 +5,15 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 
 from genq_engine.chat.reply import Reply
 from genq_engine.chat.tool_calls import is_strict
 from genq_engine.constraints.call_grammars import chosen_call_grammar, only_calls_grammar, shape_of
 from genq_engine.constraints.call_trigger import CallTrigger
-from genq_engine.constraints.grammars import answer_grammar
+from genq_engine.constraints.grammars import LIMITS, answer_grammar
 from genq_engine.constraints.lark_writer import LarkWriter
+from genq_engine.constraints.leniency import leniency_hint
 from genq_engine.sampling.restrictions import Bits, bits_of
 from genq_engine.text.detokenizer import Detokenizer
 from genq_engine.text.pieces import Piece, Role, Text
@@ -23,7 +24,6 @@ from genq_protocol.tools import tool_name
 _CALLS, _CHOSEN_CALL = "tools", "the strict tools"
 _OPENER, _GAP = "the opening of a thought", "the text after a thought"
 _LONGEST_REASON = 500
-_LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class Reader(NamedTuple):
@@ -44,7 +44,7 @@ class Constraint:
     def __init__(
         self, request: Request, reader: Reader | None, vocabulary: Vocabulary, eos_ids: frozenset[int]
     ) -> None:
-        """Compiling can take a second, and does not hold the GIL. Raises `JobFailed`."""
+        """Compiling can take a second or two, so it belongs on another thread. Raises `JobFailed`."""
         self._reader = reader
         self._reply = reply = reader.reply if reader else None
         self._tokenizer = vocabulary.for_grammars
@@ -59,7 +59,7 @@ class Constraint:
         self._last_call_at: int | None = None
         self._spellings = _marker_spellings(reply, vocabulary, eos_ids) if reply and request.callable_tools else {}
         if self._answer:
-            self._compile(self._answer, lambda: answer_grammar(request.sampling))
+            self._compile(self._answer, lambda: answer_grammar(request.sampling, self._tokenizer))
         starts_free = self._waits_for_opener or not self._has_demand
         if reply and starts_free:
             self._compile_strict_calls(request, reply)
@@ -114,7 +114,7 @@ class Constraint:
 
     def _compile(self, way: str, write: Callable[[], str]) -> None:
         try:
-            self._unbegun[way] = LLMatcher(self._tokenizer, write(), log_level=0, limits=_LIMITS)
+            self._unbegun[way] = LLMatcher(self._tokenizer, write(), log_level=0, limits=LIMITS)
         except (ValueError, RecursionError) as error:
             raise _failure(way, str(error)) from error
         except (TypeError, AttributeError) as error:
@@ -206,6 +206,5 @@ def _check(matchers: dict[str, LLMatcher]) -> None:
 
 
 def _failure(way: str, reason: str) -> JobFailed:
-    if reason.startswith(("Unknown format", "Unimplemented keys")):
-        reason += '. To leave that unenforced, add "x-guidance": {"lenient": true} to the schema.'
-    return JobFailed("invalid_constraint", f"Cannot follow {way}: {reason.strip()[:_LONGEST_REASON]}")
+    hint = "" if way in ("regex", "grammar") else leniency_hint(reason)
+    return JobFailed("invalid_constraint", f"Cannot follow {way}: {reason.strip()[:_LONGEST_REASON]}{hint}")

@@ -5,12 +5,15 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from genq_engine.chat.argument_types import Schema, choices
+from genq_engine.chat.argument_types import choices
 from genq_engine.chat.call_shapes import CallShape, PairSyntax
 from genq_engine.chat.formats import ReplyFormat
 from genq_engine.chat.response_templates import TAG
 from genq_engine.constraints.bare_strings import bare_string
 from genq_engine.constraints.lark_writer import LarkWriter, quoted
+from genq_engine.constraints.leniency import is_lenient
+from genq_engine.constraints.schemas import enforceable
+from genq_engine.constraints.subschemas import Schema
 
 _MOST_TRACKED_KEYS = 64  # The bits of a rule's parameter.
 _WORD = r"/[\w.-]+/"
@@ -20,7 +23,6 @@ _UNIMPLEMENTED = {
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
     *("uniqueItems", "contains", "unevaluatedItems"),
 }
-_RULE_NOTHING_OUT = [("uniqueItems", False), ("propertyNames", {"type": "string"}), ("minProperties", 0)]
 
 
 class _Members(NamedTuple):
@@ -42,8 +44,8 @@ class PairRules:
         field = reply_format.call_field
         options = field.get("content_args", {})
         self._writer = writer
-        self._root = root
-        self._is_lenient = bool(root.get("x-guidance", {}).get("lenient"))
+        self._root = enforceable(root)
+        self._is_lenient = is_lenient(root)
         self._is_untyped = reply_format.has_untyped_arguments
         self._is_python = field.get("content") == "python-call-list"
         self._has_bare_keys = bool(options.get("unquoted_keys"))
@@ -89,7 +91,7 @@ class PairRules:
     def _choices(self, schema: object) -> list[Schema]:
         found = list(choices(schema, self._root))
         for choice in found:
-            unmet = [key for key in choice if key in _UNIMPLEMENTED and (key, choice[key]) not in _RULE_NOTHING_OUT]
+            unmet = sorted(_UNIMPLEMENTED.intersection(choice))
             if unmet and not self._is_lenient:
                 raise ValueError(f"Unimplemented keys: {unmet}")
         return [_with_const_spelt_out(choice) for choice in found]

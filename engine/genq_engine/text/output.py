@@ -58,7 +58,7 @@ class Output:
         pieces = self._sort_all(self._last_written())
         stop = (self._marker_stops and self._marker_stops.match) or self._stop_token
         if self._unknown_thought:
-            pieces += self._sort_released(self._unknown_thought.finish(self._stop_token))
+            pieces += self._sort_released(self._unknown_thought.finish(self._stop_token if is_whole else ""))
         if self._reply:
             pieces += self._up_to_answer_stop(self._reply.finish(is_whole, stop), self._last.may_stop)
         return pieces + _answer(self._answer_stops.flush())
@@ -79,7 +79,7 @@ class Output:
     def _sort_all(self, parts: list[Written]) -> list[Piece]:
         pieces: list[Piece] = []
         for written in parts:
-            if self._unknown_thought and not self._unknown_thought.is_settled:
+            if self._unknown_thought and self._unknown_thought.watches(written):
                 pieces += self._sort_released(self._unknown_thought.push(written))
             else:
                 pieces += self._sort(written)
