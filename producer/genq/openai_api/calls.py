@@ -82,7 +82,7 @@ def _requests(body: ChatBody | CompletionBody, shared: dict[str, Any], sampling:
     size = 0
     prompts = [_chat(body, shared, sampling)] if isinstance(body, ChatBody) else _completions(body, shared, sampling)
     for request in prompts:
-        size += body.n * len(_REQUEST.dump_json(request, exclude_defaults=True))
+        size += body.n * len(_REQUEST.dump_json(request, exclude_defaults=True, ensure_ascii=True))
         if size > MAX_REQUEST_BYTES:  # Each choice is stored whole, so a small body can ask for a lot.
             raise ApiError(413, f"The choices' requests come to more than {MAX_REQUEST_BYTES} bytes together.")
         requests += (request.model_copy(update={"sampling": for_sample(request.sampling, i)}) for i in range(body.n))
