@@ -12,6 +12,7 @@ MAX_TOOLS = 512
 MAX_JSON_VALUES = 5_000_000  # Room for a prompt and a negative prompt of the most ids.
 MAX_JSON_ITEMS = 400_000  # Strings, keys, objects and arrays. Room for a bias on every token of a vocabulary.
 MAX_CHAT_PARTS = 50_000  # With the tool calls, over all messages.
+MAX_TOOL_VALUES = 500_000  # In all the tools together, and in the arguments of all a chat's calls together.
 
 MAX_STOPS = 128
 MAX_STOP_LENGTH = 1000

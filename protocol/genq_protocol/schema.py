@@ -42,16 +42,23 @@ def plain_json(value: dict[str, Any]) -> dict[str, Any]:
 
 def _few_values(value: dict[str, Any]) -> dict[str, Any]:
     """It runs before the value is copied."""
+    if has_more_values(value, MAX_OBJECT_VALUES):
+        raise ValueError(f"it has more than {MAX_OBJECT_VALUES} values")
+    return value
+
+
+def has_more_values(value: dict[str, Any] | list[Any], most: int) -> bool:
+    """Whether it holds more than so many values, at any depth. It stops counting as soon as it knows."""
     count = 0
     unseen: list[Any] = [value]
     while unseen:
         container = unseen.pop()
         count += len(container)
-        if count > MAX_OBJECT_VALUES:
-            raise ValueError(f"it has more than {MAX_OBJECT_VALUES} values")
+        if count > most:
+            return True
         children = container.values() if isinstance(container, dict) else container
         unseen += (child for child in children if isinstance(child, dict | list | tuple))
-    return value
+    return False
 
 
 def check_depth(value: object, allowed: int) -> None:

@@ -208,6 +208,10 @@ def test_small_things_that_would_multiply_in_memory_are_refused():
     call = {"id": "a", "function": {"name": "a", "arguments": '{"a": [' + "{}," * 500_000 + "{}]}"}}
     assert "arguments" in refusal(CHAT, {"messages": [{"role": "assistant", "tool_calls": [call]}]})["message"]
     assert refusal(CHAT, {"chat_template_kwargs": {"a": [0] * 300_000}})["param"] == "chat_template_kwargs"
+    tools = [{"type": "function", "function": {"name": f"t{n}", "enum": [1] * 50_000}} for n in range(11)]
+    assert "in all" in refusal(CHAT, {"tools": tools})["message"]
+    calls = [{"id": "a", "function": {"name": "a", "arguments": str([1] * 50_000)}}] * 11
+    assert "in all" in refusal(CHAT, {"messages": [{"role": "assistant", "tool_calls": calls}]})["message"]
     many = {"prompt": ["a"] * 2048, "json_schema": {"enum": [{}] * 5000}}
     assert "2048 choices" in refusal(COMPLETIONS, many)["message"]
     assert len(str(refusal(CHAT, {"logit_bias": {"k" * 10_000: 1}, "tool_choice": {"k" * 10_000: 1}}))) < 1000

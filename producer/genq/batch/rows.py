@@ -9,10 +9,10 @@ from genq.batch.errors import INCOMPLETE
 from genq.batch.ledger import Entry
 from genq.batch.lines import Line
 from genq.batch.records import error_details
-from genq.chat_size import chat_excess
 from genq.json_size import measure_json
 from genq.openai_api import CHAT, COMPLETIONS, Call, error_response, parse_call, response_body
 from genq.openai_api.responses import check_ran
+from genq.request_size import find_excess
 from genq_protocol import JobFailed, Priority, Request, Result, Sampling
 from genq_protocol.errors import shortened
 
@@ -94,9 +94,8 @@ def _read_request(given: Json, defaults: Json) -> Request:
     if twice := nested.keys() & given.keys():
         raise ValueError(f"{shortened(min(twice))}: it is both in sampling and beside it")
     settings = nested | given
-    for field, chat in [("messages", fields.get("messages")), ("negative_prompt", settings.get("negative_prompt"))]:
-        if excess := chat_excess(chat):
-            raise ValueError(f"{field}: {excess}")
+    if excess := find_excess(fields | settings):
+        raise ValueError(": ".join(excess))
     request = Request.model_validate(defaults | fields | {"sampling": Sampling.model_validate(settings)})
     if not request.model:
         raise ValueError("model: name one in the row, or give --model")

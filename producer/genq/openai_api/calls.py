@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from genq.chat_size import chat_excess
 from genq.json_size import measure_json
 from genq.openai_api.bodies import ChatBody, CompletionBody
 from genq.openai_api.cache_scope import cache_scope
@@ -14,6 +13,7 @@ from genq.openai_api.errors import ApiError, invalid
 from genq.openai_api.messages import read_messages, read_tools
 from genq.openai_api.settings import for_sample, read_sampling
 from genq.openai_api.wording import body_error, job_error, sent_fields
+from genq.request_size import find_excess
 from genq_protocol import JobFailed, Request, Sampling
 from genq_protocol.limits import MAX_REQUEST_BYTES
 
@@ -62,9 +62,8 @@ def parse_call(url: str, given: object, **defaults: Any) -> Call:
         raise ApiError(404, f"genq serves only {CHAT} and {COMPLETIONS}.", code="unknown_url")
     if not isinstance(given, dict):
         raise ApiError(400, "The body is not a JSON object.")
-    for field in ("messages", "negative_prompt"):
-        if excess := chat_excess(given.get(field)):
-            raise invalid(field, excess)
+    if excess := find_excess(given):
+        raise invalid(*excess)
     try:
         body = ChatBody.model_validate(given) if url == CHAT else CompletionBody.model_validate(given)
         passed_on = dict(body.model_extra or {})
