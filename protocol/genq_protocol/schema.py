@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from genq_protocol.limits import MAX_JSON_DEPTH, MAX_OBJECT_VALUES
 
+_SLICE_CHARACTERS = 2**20
+
 
 class Input(BaseModel):
     """Written by users, so a misspelt field is an error. Errors never quote the input: it may be a prompt."""
@@ -27,7 +29,10 @@ class Output(BaseModel):
 
 
 def _encodable(text: str) -> str:
-    text.encode()  # A lone surrogate raises here, at the caller, and not in a worker's tokenizer.
+    """A lone surrogate raises here, at the caller, and not in a worker's tokenizer."""
+    if not text.isascii():
+        for start in range(0, len(text), _SLICE_CHARACTERS):  # Encoding reserves up to four bytes a character.
+            text[start : start + _SLICE_CHARACTERS].encode()
     return text
 
 
