@@ -68,7 +68,7 @@ class Answer(Response):
         return "streamed"
 
     async def _fail(self, writer: Writer, error: Exception) -> str:
-        reply = failure(self._call.reworded(error))
+        reply = failure(error)
         if not writer.has_begun:
             await writer.send_whole(reply.status_code, [bytes(reply.body)])
         elif self._call.body.stream:
