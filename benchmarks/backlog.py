@@ -50,7 +50,8 @@ async def claim_seconds(url: str) -> float:
     """For one job, with the calls that a worker makes and nothing else."""
     offer = {"queue": layout.queue_name(MODEL, "normal"), "jobs": 16, "with_images": 0}
     offer |= {"cache_tokens": 10**6, "prefill_tokens": 10**6}
-    worker = {"worker": "idle", "lease": 10**7, "slots": 10**6, "longest": 10**6, "suspect_at": 2, "fingerprint": ""}
+    worker = {"worker": "idle", "lease": 10**7, "slots": 10**6, "suspect_at": 2, "fingerprint": ""}
+    worker["size"] = {"context": 10**6, "cache": 10**6}
     claimed = 0
     async with AsyncClient(url) as client:
         with stopwatch() as seconds:

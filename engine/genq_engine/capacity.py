@@ -29,8 +29,8 @@ class Capacity:
     def needs(self, prompt_lengths: list[int], written: int) -> Size:
         """The size of a job once it has written so many tokens."""
         lengths = [length + written for length in prompt_lengths]
-        blocks = sum(-(-length // self._pool.block_size) for length in lengths)
-        return Size(max(lengths), blocks * self._pool.block_size)
+        in_whole_blocks = sum(-(-length // self._pool.block_size) * self._pool.block_size for length in lengths[1:])
+        return Size(max(lengths), lengths[0] + in_whole_blocks)  # A cache is whole blocks, which rounds up the first.
 
     def room_to_write(self, prompt_lengths: list[int], written: int, writes_more: bool) -> int:
         """The most tokens that the answer can have here. Raises `TooLong` if the job cannot go on."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 from genq_engine.assembly import assemble
+from genq_engine.capacity import Size
 from genq_engine.hardware import Sizes, use_device
 from genq_engine.intake import Intake
 from genq_engine.job import Ending, Job, Progress, Update
@@ -66,9 +67,13 @@ class Engine:
             return any(update.prefilled or update.ending for update in self._updates)
 
     @property
+    def size(self) -> Size:
+        return self._intake.capacity.size
+
+    @property
     def longest_job(self) -> int:
         """The most tokens that a prompt and its answer may add up to."""
-        return min(self._intake.capacity.size)
+        return min(self.size)
 
     def prepare(
         self,
@@ -85,13 +90,18 @@ class Engine:
             use_device(self.runner.kernels.device)
         return self._intake.prepare(job_id, request, progress or Progress(), abandoned)
 
-    def add(self, job: Job) -> None:
+    def keep_place(self) -> int:
+        """An `arrival` for a job that will be added later. It then goes before every job added from now on."""
+        with self._lock:
+            return self.scheduler.keep_place()
+
+    def add(self, job: Job, arrival: int | None = None) -> None:
         with self._lock:
             if self._jobs.setdefault(job.id, job) is not job:
                 raise ValueError(f"The engine already has a job with the id {job.id!r}.")
             if job.id == self._only:
                 self._own_rank, job.rank = job.rank, FOREMOST
-            self.scheduler.add(job)
+            self.scheduler.add(job, arrival)
 
     def run_only(self, job_id: str | None) -> None:
         """Pause every job but this one, which is yet to be added. With None, they all go on."""
@@ -117,9 +127,9 @@ class Engine:
             updates, self._updates = self._updates, []
             return updates
 
-    def room(self, priority: Priority) -> Room:
+    def room(self, priority: Priority, arrival: int | None = None) -> Room:
         with self._lock:
-            return self.scheduler.room(PRIORITIES.index(priority))
+            return self.scheduler.room(PRIORITIES.index(priority), arrival)
 
     def _may_run(self, job: Job) -> bool:
         return self._only in (None, job.id) and not job.awaits_last_token

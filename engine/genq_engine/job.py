@@ -26,6 +26,7 @@ class Progress(NamedTuple):
     mirostat_mu: float | None = None
     prompt_logprobs: int = 0  # How many entries.
     prompt_time: datetime | None = None
+    prompt_tokens: int | None = None  # As the last engine counted them.
 
 
 @dataclass(slots=True)

@@ -9,6 +9,8 @@ from genq_protocol.store import Store, layout
 
 _IDS_PER_CALL = 200
 _STATUSES: dict[bytes, Status] = {
+    b"scheduled": "scheduled",
+    b"deferred": "scheduled",
     b"started": "running",
     b"finished": "finished",
     b"canceled": "cancelled",

@@ -7,7 +7,7 @@ from typing import Literal
 from genq_protocol.request import Priority
 from genq_protocol.schema import Output
 
-Status = Literal["queued", "running", "finished", "cancelled", "failed"]
+Status = Literal["scheduled", "queued", "running", "finished", "cancelled", "failed"]
 
 
 class WorkerInfo(Output):

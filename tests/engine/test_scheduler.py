@@ -251,3 +251,18 @@ def test_room_counts_less_urgent_work_and_cached_prefixes_as_free():
     assert bench.scheduler.room(LOW) == (1, 20, 32)
     bench.add([*range(12), 50, 51], 1, LOW)
     assert bench.scheduler.room(LOW) == (0, 12, 30)
+
+
+def test_small_jobs_pass_one_that_does_not_fit_and_cannot_delay_it():
+    bench = Bench(blocks=40, chunk_size=256)
+    elder = bench.add([1] * 60, new_tokens=30)
+    large = bench.add([2] * 120)
+    while not bench.endings[elder]:
+        if bench.scheduler.room(NORMAL).cache_tokens >= 16 and len(bench.scheduler.jobs) < 4:
+            bench.add([3 + len(bench.final_length)] * 4, new_tokens=40)
+        bench.step()
+    assert [job.running for job in bench.scheduler.jobs] == [False, True, True]
+    assert bench.pool.free < bench.pool.blocks_for(large.sequence)
+    bench.step()
+    assert bench.endings[large] == 1
+    bench.finish()

@@ -56,7 +56,8 @@ def test_a_frozen_worker_is_replaced_and_writes_nothing_when_it_wakes(client, wo
 def test_a_job_comes_back_when_its_worker_dies_just_after_the_claim(client, server, workers):
     job = client.submit("Hi", sampling=Sampling(max_tokens=1))
     offer = {"queue": f"genq:{MODEL}:normal", "jobs": 1, "cache_tokens": 99, "prefill_tokens": 99, "with_images": 0}
-    worker = {"worker": "dead", "execution": "dead-1", "lease": 100, "slots": 1, "longest": 99, "suspect_at": 2}
+    worker = {"worker": "dead", "execution": "dead-1", "lease": 1000, "slots": 1, "suspect_at": 2}
+    worker["size"] = {"context": 99, "cache": 99}
     client._run(lambda client: client.store.run("claim", offers=[offer], fingerprint="", **worker))
     assert job.status() == "running"
     workers.start()
@@ -134,7 +135,7 @@ def test_a_suspect_that_lands_on_a_hung_worker_is_not_blamed(client, server, wor
     time.sleep(0.3)
     hung.kill()
     workers.start(model="bystander")
-    eventually(lambda: suspect.status() != "running" != client.job("hangs").status())
+    eventually(lambda: server.redis.llen(f"rq:queue:genq:{MODEL}:normal") == 2)
     assert [server.redis.hget(f"rq:job:{job_id}", "genq_suspicion") for job_id in (suspect.id, "hangs")] == [b"3", b"1"]
 
 

@@ -85,7 +85,8 @@ def abandon(endpoint):
     async def claim(jobs):
         offer = {"queue": layout.queue_name(MODEL, "normal"), "jobs": jobs, "with_images": 0}
         offer |= {"cache_tokens": 1000, "prefill_tokens": 1000}
-        worker = {"worker": "gone", "execution": "gone-1", "fingerprint": "", "slots": jobs, "longest": 1000}
+        worker = {"worker": "gone", "execution": "gone-1", "fingerprint": "", "slots": jobs}
+        worker["size"] = {"context": 1000, "cache": 1000}
         async with AsyncClient(endpoint) as client:
             await client.store.run("claim", offers=[offer], lease=1, suspect_at=2, **worker)
 

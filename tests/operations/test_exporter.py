@@ -44,7 +44,7 @@ def test_the_backlog_counts_the_jobs_of_a_dead_worker_so_that_another_is_started
     def by_priority(name):
         return [exporter.value(name, model=MODEL, priority=priority) for priority in ("high", "normal", "low")]
 
-    assert (by_priority("genq_queued_jobs"), by_priority("genq_running_jobs")) == ([0, 1, 4], [0, 2, 0])
+    assert (by_priority("genq_queued_jobs"), by_priority("genq_running_jobs")) == ([0, 3, 4], [0, 0, 0])
     assert [wait // 500 for wait in by_priority("genq_oldest_wait_seconds")] == [0, 0, 1]
     assert [exporter.value(name, model=MODEL) for name in ("genq_backlog_jobs", "genq_workers")] == [7, 0]
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 from redis import Redis
@@ -67,6 +68,7 @@ def test_ended_jobs_leave_the_keys_and_fields_that_rqs_own_worker_does(client, f
     connection.flushall()
     with fleet.start(writes="abc"):
         list(client.as_completed([client.submit("a", job_id="good"), client.submit([999], job_id="bad")]))
+    connection.hdel("rq:job:bad", "ttl")  # Ours alone: it keeps a job that RQ queues again from expiring.
     assert layout() == theirs
     assert "invalid_token_id" in Job.fetch("bad", **rq).latest_result().exc_string
 
@@ -208,3 +210,95 @@ def test_a_reader_is_not_spliced_into_a_new_job_under_the_same_id(client, fleet,
         wait_for_text(job, "z" * count)
     with pytest.raises(JobFailed, match="no longer holds"):
         next(reader)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "lifetimes", "expected"),
+    [
+        ("Hi", {"result_ttl": -1, "failure_ttl": 50}, -1),
+        ("Hi", {"result_ttl": 700, "failure_ttl": 50}, 700),
+        ([999], {"result_ttl": 700, "failure_ttl": 300}, 300),
+        ([999], {"result_ttl": 700, "failure_ttl": -1}, -1),
+        ([999], {"result_ttl": 0}, 86_400),
+    ],
+)
+def test_rqs_lifetimes_mean_what_they_do_in_rq(client, fleet, rq, prompt, lifetimes, expected):
+    queue = Queue(QUEUE, **rq)
+    job = client.job(queue.enqueue("genq.generate", kwargs={"prompt": prompt}, **lifetimes).id)
+    fleet.start(writes="abc")
+    list(client.as_completed([job]))
+    for prefix in ("rq:job:", "genq:log:", "rq:results:"):
+        assert rq["connection"].ttl(prefix + job.id) == pytest.approx(expected, rel=0.1)
+    assert queue.finished_job_registry.get_job_ids() + queue.failed_job_registry.get_job_ids() == [job.id]
+
+
+@pytest.mark.parametrize(("prompt", "lifetime"), [("Hi", "result_ttl"), ([999], "failure_ttl")])
+def test_a_lifetime_of_zero_keeps_nothing(fleet, rq, prompt, lifetime):
+    job = Queue(QUEUE, **rq).enqueue("genq.generate", kwargs={"prompt": prompt}, **{lifetime: 0})
+    fleet.start(writes="abc")
+    eventually(lambda: rq["connection"].keys(f"*{job.id}*") == [])
+
+
+def test_a_job_that_rq_requeues_outlives_its_failure_with_nobody_to_notice(client, fleet, rq):
+    job = client.submit([999], result_ttl=600)
+    with fleet.start():
+        list(client.as_completed([job]))
+    Queue(QUEUE, **rq).failed_job_registry.requeue(job.id)
+    assert rq["connection"].ttl(f"rq:job:{job.id}") > 365 * 86_400
+
+
+def test_a_worker_saves_a_job_that_was_requeued_with_a_stale_handle(client, fleet, rq):
+    handle = Queue(QUEUE, **rq).enqueue("genq.generate", kwargs={"prompt": [999]})
+    fleet.start(lease=0.4)
+    list(client.as_completed([client.job(handle.id)]))
+    suspend(rq["connection"])
+    handle.requeue()
+    eventually(lambda: rq["connection"].ttl(f"rq:job:{handle.id}") == -1)
+
+
+@pytest.mark.parametrize("state", ["queued", "handed back", "kept for ever"])
+def test_rqs_delete_leaves_no_answer_and_no_group_behind(client, fleet, rq, state):
+    job = client.submit("a", group="some")
+    if state == "kept for ever":
+        rq["connection"].hdel(f"rq:job:{job.id}", "genq_ttl")
+        rq["connection"].hset(f"rq:job:{job.id}", "result_ttl", -1)
+        with fleet.start(writes="abc"):
+            job.result()
+    elif state == "handed back":
+        worker = fleet.start(writes="abc", gated=True)
+        worker.gate.allow(1)
+        wait_for_text(job, "a")
+        worker.hand_back()
+    Job.fetch(job.id, **rq).delete()
+    fleet.start(lease=0.4)
+    eventually(lambda: rq["connection"].keys("genq:*") == [b"genq:served"])
+
+
+def test_a_job_that_rq_scheduled_says_so_and_runs_when_it_is_due(client, fleet, rq):
+    queue = Queue(QUEUE, **rq)
+    soon, later, cancelled = (
+        client.job(queue.enqueue_in(timedelta(hours=1), "genq.generate", kwargs={"prompt": "Hi"}).id) for _ in range(3)
+    )
+    assert (soon.status(), cancelled.cancel()) == ("scheduled", True)
+    fleet.start(writes="abc", lease=0.4)
+    rq["connection"].zadd(queue.scheduled_job_registry.key, {soon.id: 1})
+    eventually(lambda: Job.fetch(soon.id, **rq).is_finished)
+    assert (soon.result().text, later.status(), cancelled.status()) == ("abc", "scheduled", "cancelled")
+    assert queue.scheduled_job_registry.get_job_ids() == [later.id]
+
+
+def test_a_scheduled_job_that_is_due_counts_in_the_backlog_of_a_fleet_at_zero(client, rq):
+    Queue(QUEUE, **rq).enqueue_in(timedelta(seconds=-5), "genq.generate", kwargs={"prompt": "Hi"})
+    assert [queue.queued for queue in client.queues()] == [1]
+
+
+def test_jobs_that_depend_on_ours_are_queued_when_all_of_those_finish(client, fleet, rq):
+    good, bad = client.submit("a"), client.submit([999])
+    queue, other = Queue(QUEUE, **rq), Queue("other", **rq)
+    ours = client.job(queue.enqueue("genq.generate", kwargs={"prompt": "Hi"}, depends_on=good.id).id)
+    theirs = other.enqueue("math.sqrt", 4, depends_on=[good.id, ours.id])
+    never = other.enqueue("math.sqrt", 4, depends_on=[good.id, bad.id])
+    assert ours.status() == "scheduled"
+    fleet.start(writes="abc")
+    assert ours.result(60).text == "abc"
+    assert (other.job_ids, other.deferred_job_registry.get_job_ids()) == ([theirs.id], [never.id])

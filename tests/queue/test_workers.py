@@ -10,6 +10,7 @@ import pytest
 
 from genq import JobFailed, Request, Sampling
 from genq_protocol.request import LOW_PRIORITY_TURN
+from genq_protocol.store import layout
 from tests.support.engines import PATIENCE, load, random_ids
 from tests.support.fleet import MODEL, eventually, wait_for_text
 from tests.support.models import save_tiny
@@ -21,7 +22,7 @@ def running(client):
 
 def recording_starts(engine):
     add, order = engine.add, []
-    engine.add = lambda job: (order.append(job.id), add(job))
+    engine.add = lambda job, arrival: (order.append(job.id), add(job, arrival))
     return engine, order
 
 
@@ -93,9 +94,10 @@ def test_a_step_longer_than_the_lease_loses_no_job(client, fleet, redis):
 def silence(worker):
     """From now on the worker's calls never reach Redis, until the function returned is called."""
     link = worker.service._reporter._link
-    store, link._store = link._store, type(link._store)(worker.endpoint)
-    link._store.closed = True
-    return lambda: setattr(link, "_store", store)
+    stores = link.store, link._lease_store
+    for store in stores:
+        store.closed = True
+    return lambda: [setattr(store, "closed", False) for store in stores]
 
 
 def test_a_silent_workers_job_goes_on_elsewhere_and_its_late_writes_are_refused(client, fleet):
@@ -162,7 +164,7 @@ def test_other_weights_never_continue_a_text(client, fleet, tmp_path, new_weight
 
 def test_a_newer_formats_job_is_left_on_the_queue(client, fleet, redis):
     for newer in client.submit_many([Request(prompt="a")] * 70):
-        redis.hset(f"rq:job:{newer.id}", "genq_format", 2)
+        redis.hset(f"rq:job:{newer.id}", "genq_format", layout.FORMAT + 1)
     fleet.start(writes="abc")
     assert (client.submit("b").result().text, newer.status()) == ("abc", "queued")
 

@@ -1,15 +1,19 @@
 """A job that this worker has claimed: what the engine makes of it, turned into events for its log."""
 
 import time
+from collections import deque
 from typing import Any, NamedTuple
 
-from genq_engine import Job, Progress, Update
+from genq_engine import Job, Size, TooLong, Update
 from genq_engine.job import Ending
-from genq_protocol import End, Event, JobFailed, Prefill, Result, Sampling, Started, Usage
-from genq_protocol.events import Error, Sampled, parse_event
-from genq_protocol.result import last_start, logprobs_in, sampled_ids
+from genq_protocol import End, Event, FinishReason, JobFailed, Started, Usage
+from genq_protocol.events import Error
 from genq_protocol.store import layout, records
+from genq_worker.settings import WorkerSettings
+from genq_worker.transcript import Transcript
 from genq_worker.unsent import Unsent
+
+_REPORT_BYTES = 2**20  # A job that has more to say than this says the rest in later reports.
 
 
 class Claim(NamedTuple):
@@ -17,15 +21,20 @@ class Claim(NamedTuple):
 
     id: bytes
     queue: bytes
-    data: bytes
-    base: int
+    data: bytes  # Empty if the request is large, and has to be fetched.
+    base: int  # The seq before the log's first event.
+    last_seq: int
     crashes: int
     age: int
     ran: int
     fingerprint: bytes
     is_suspect: int
     images: int
-    log: list[bytes]
+    expected_tokens: int
+
+    @property
+    def has_log(self) -> bool:
+        return self.last_seq > self.base
 
 
 class Report(NamedTuple):
@@ -33,59 +42,58 @@ class Report(NamedTuple):
 
     id: str
     execution: str
-    role: str  # "trial", "paused" or empty.
+    role: str  # "trial", "next", "paused" or empty.
     first_seq: int
     events: list[str]
-    ending: str  # A finish reason, "failed" or "handed back"; empty while the job goes on.
+    ending: str  # A finish reason, "failed", "handed back" or "too long"; empty while the job goes on.
+    needs: dict[str, int]  # With "too long".
     outcome: list[str]
 
 
 class Assignment:
-    def __init__(self, claim: Claim, execution: str, worker: str) -> None:
+    def __init__(self, claim: Claim, execution: str, settings: WorkerSettings, arrival: int | None = None) -> None:
+        """`arrival` is the place in the engine's order that was kept for the job, if one was."""
         self.id = claim.id.decode()
         self.claim = claim
         self.execution = execution
+        self.arrival = arrival
         self.model, self.priority = layout.parse_queue_name(claim.queue.decode())
+        self.transcript = Transcript()
+        self.is_log_loaded = not claim.has_log
+        self.inherited_tokens = 0  # Those that earlier workers wrote.
         self.job: Job | None = None
         self.deadline: float | None = None
         self.ending: Ending | None = None
         self.handing_back = False
         self.dismissed = False
-        try:
-            self.log = [parse_event(entry) for entry in claim.log]
-        except JobFailed as failure:
-            self.log, self.ending = [], failure
-        self._base = claim.base + len(claim.log) - len(self.log)  # Unreadable entries still count in seq.
-        self._worker = worker
-        self._submitted = time.monotonic() - claim.age / 1000
-        self._stored = len(self.log)  # Events that Redis has confirmed.
+        self._settings = settings
         self._claimed = time.monotonic()
+        self._submitted = self._claimed - claim.age / 1000
         self._unsent = Unsent()
+        self._last_seq = claim.last_seq
+        self._confirmed_seq = claim.last_seq
+        self._unconfirmed: deque[list[str]] = deque()  # Groups of events. Each group must be logged whole.
+        # How the job ends if no larger worker can go on with it. It is held back until Redis has said so.
+        self._last_resort: Update | None = None
+        self._needs: dict[str, int] = {}
 
     @property
     def is_over(self) -> bool:
         """This worker will do no more of it."""
-        return bool(self.ending or self.handing_back or self.dismissed)
+        return bool(self.ending or self._last_resort or self.handing_back or self.dismissed)
 
     @property
-    def progress(self) -> Progress:
-        states = [event.mirostat_mu for event in self.log if isinstance(event, Sampled) and event.token_ids]
-        started = last_start(self.log)
-        return Progress(
-            sampled_ids(self.log),
-            states[-1] if states else None,
-            len(logprobs_in(self.log, Prefill)),
-            started.prompt_time if started else None,
-        )
-
-    @property
-    def has_output(self) -> bool:
-        progress = self.progress
-        return bool(progress.token_ids or progress.prompt_logprobs)
+    def has_more_to_report(self) -> bool:
+        return bool(self._unconfirmed or self.ending)
 
     @property
     def usage(self) -> Usage:
-        return self.job.usage if self.job else Usage(completion_tokens=len(sampled_ids(self.log)))
+        return self.job.usage if self.job else Usage(completion_tokens=self.transcript.completion_tokens)
+
+    def resume_from(self, transcript: Transcript) -> None:
+        self.transcript = transcript
+        self.inherited_tokens = transcript.completion_tokens
+        self.is_log_loaded = True
 
     def set_timeout(self, timeout: float | None) -> None:
         if timeout:
@@ -93,50 +101,105 @@ class Assignment:
 
     def start(self, job: Job, revision: str | None) -> None:
         self.job = job
-        self._add(
+        started = self._write(
             Started,
-            worker=self._worker,
+            worker=self._settings.name,
             attempt=self.claim.crashes + 1,
             sampling=job.sampling,
             prompt_tokens=job.prompt_tokens,
             revision=revision,
             prompt_time=job.prompt_time,
         )
+        self._unconfirmed.append([started])
+
+    def fail(self, failure: JobFailed) -> None:
+        if isinstance(failure, TooLong):
+            self._ask_for_larger_worker(failure.needs, Update(self.id, ending=failure))
+        else:
+            self.ending = failure
+
+    def stop(self, reason: FinishReason) -> None:
+        self.end_here()
+        self.ending = reason
 
     def absorb(self, update: Update) -> None:
-        self._unsent.absorb(update)
-        self.ending = update.ending
+        job = self.job
+        if update.ending and update.token_ids and job and job.needs_to_go_on:
+            is_out_of_room = job.completion_tokens == job.max_tokens and not isinstance(update.ending, JobFailed)
+            if is_out_of_room:  # The next worker draws this token again, since text held back comes out with it here.
+                self._ask_for_larger_worker(job.needs_to_go_on, update)
+                return
+        self._take(update)
+
+    def end_here(self) -> None:
+        """No larger worker will go on with the job."""
+        if update := self._last_resort:
+            self._last_resort = None
+            self._take(update)
 
     def report(self, role: str) -> Report:
-        """Every event that is not yet confirmed, and how the job ends."""
-        for kind, fields in self._unsent.take(self.job.prompt_tokens) if self.job else ():
-            self._add(kind, **fields)
-        events, ending = self.log[self._stored :], "handed back" if self.handing_back else ""
+        """The next events that are not yet confirmed, and how the job ends if they are its last."""
+        self._write_unsent()
+        events: list[str] = []
+        size = 0
+        for group in self._unconfirmed:
+            if size > _REPORT_BYTES:
+                break
+            events += group
+            size += sum(map(len, group))
+        is_whole = self._confirmed_seq + len(events) == self._last_seq
+        ending = ""
         outcome: list[str] = []
-        if self.ending:
+        if self.ending and not self.is_log_loaded:  # Redis writes the end event, from the log.
+            ending = "cancelled"
+        elif self.ending and is_whole:
             end, ending, outcome = self._end(self.ending)
-            events.append(end)
-        entries = [event.model_dump_json(exclude_none=True) for event in events]
-        return Report(self.id, self.execution, role, self._base + self._stored + 1, entries, ending, outcome)
+            events.append(end.model_dump_json(exclude_none=True))
+        elif self._last_resort and is_whole:
+            ending = "too long"
+        elif self.handing_back:
+            ending = "handed back"
+        return Report(self.id, self.execution, role, self._confirmed_seq + 1, events, ending, self._needs, outcome)
 
     def confirm(self, report: Report) -> None:
-        self._stored += len(report.events)
+        while self._confirmed_seq < report.first_seq + len(report.events) - 1:
+            self._confirmed_seq += len(self._unconfirmed.popleft())
+
+    def _take(self, update: Update) -> None:
+        self._unsent.absorb(update)
+        self.ending = update.ending
+        if update.prompt_logprobs:  # One event for each step, so that none takes long to write or to read.
+            self._write_unsent()
+
+    def _ask_for_larger_worker(self, needs: Size, last_resort: Update) -> None:
+        """A job that a larger worker began is worth a wait: that worker may only be restarting."""
+        room_here = self.job.max_tokens if self.job else 0
+        came_from_larger = self.transcript.most_tokens_offered > room_here
+        patience = self._settings.wait_for_larger if came_from_larger else 0
+        self._needs = needs._asdict() | {"patience": round(patience * 1000)}
+        self._last_resort = last_resort
 
     def _end(self, ending: Ending) -> tuple[End, str, list[str]]:
-        """The end event stays out of `log`, since a cancel that got to Redis first replaces it."""
+        """The end event stays out of the transcript, since a cancel that got to Redis first replaces it."""
         fields = self._next() | self._unsent.sampled | {"usage": self.usage}
         if isinstance(ending, JobFailed):
             end = End(error=Error(code=ending.code, message=ending.message), **fields)
-            return end, "failed", records.outcome_fields(ending, self._worker)
+            return end, "failed", records.outcome_fields(ending, self._settings.name)
         end = End(finish_reason=ending, **fields)
         if ending in ("cancelled", "timeout"):  # RQ keeps no outcome for these.
             return end, ending, []
-        result = Result.from_log([*self.log, end], self.model, Sampling())
-        return end, ending, records.outcome_fields(result, self._worker)
+        return end, ending, records.outcome_fields(self.transcript.result_json(end, self.model), self._settings.name)
 
-    def _add(self, kind: type[Event], **fields: Any) -> None:
-        self.log.append(kind(**self._next(), **fields))
+    def _write_unsent(self) -> None:
+        drafts = self._unsent.take(self.job.prompt_tokens) if self.job else ()
+        if group := [self._write(kind, **fields) for kind, fields in drafts]:
+            self._unconfirmed.append(group)
+
+    def _write(self, kind: type[Event], **fields: Any) -> str:
+        event = kind(**self._next(), **fields)
+        self.transcript.add(event)
+        self._last_seq = event.seq
+        return event.model_dump_json(exclude_none=True)
 
     def _next(self) -> dict[str, Any]:
-        elapsed = round(time.monotonic() - self._submitted, 3)
-        return {"seq": self._base + len(self.log) + 1, "elapsed": elapsed}
+        return {"seq": self._last_seq + 1, "elapsed": round(time.monotonic() - self._submitted, 3)}

@@ -8,11 +8,13 @@ from genq_protocol.request import LOW_PRIORITY_TURN
 from genq_protocol.store import layout
 from genq_worker.assignment import Assignment, Claim
 from genq_worker.link import Link
+from genq_worker.presence import describe_worker
+from genq_worker.queue_search import QueueSearch
 from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
 
 _POLL_INTERVAL = 0.25
-_COURTESY_INTERVAL = 0.015
+_ASK_AGAIN_INTERVAL = 0.015
 
 
 class Claimer:
@@ -21,6 +23,7 @@ class Claimer:
         self._roster = roster
         self._link = link
         self._stopping = False
+        self._searches = {priority: QueueSearch(roster.engine, priority) for priority in PRIORITIES}
         self._until_turn = LOW_PRIORITY_TURN - 1
         self._turns = cycle(reversed(PRIORITIES[1:]))
         self._turn = next(self._turns)
@@ -35,10 +38,10 @@ class Claimer:
             if self._until_turn <= 0 and self._roster.room(self._turn).is_open:
                 await self._claim([self._turn], most=1)
                 self._turn, self._until_turn = next(self._turns), LOW_PRIORITY_TURN - 1
-            claimed, left_for_others = await self._claim(PRIORITIES, most=max(1, self._until_turn))
+            claimed, ask_again = await self._claim(PRIORITIES, most=max(1, self._until_turn))
             self._until_turn -= claimed
             if not claimed:
-                await self._roster.has_room.wait(_COURTESY_INTERVAL if left_for_others else _POLL_INTERVAL)
+                await self._roster.has_room.wait(_ASK_AGAIN_INTERVAL if ask_again else _POLL_INTERVAL)
 
     async def _claim(self, priorities: Sequence[Priority], most: int) -> tuple[int, bool]:
         settings, engine = self._settings, self._roster.engine
@@ -47,26 +50,34 @@ class Claimer:
             room = self._roster.room(priority)
             if not room.is_open:
                 break
-            queue, with_images = layout.queue_name(settings.model, priority), self._roster.room_for_images(priority)
-            offers.append(room._asdict() | {"queue": queue, "jobs": min(room.jobs, most), "with_images": with_images})
+            offer = room._asdict() | self._searches[priority].offer(self._roster.promised_tokens(priority))
+            offer["queue"] = layout.queue_name(settings.model, priority)
+            offer["jobs"] = min(room.jobs, most)
+            offer["with_images"] = self._roster.room_for_images(priority)
+            offers.append(offer)
         if not offers:
             return 0, False
         execution = f"{settings.name}-{self._roster.claims_made + 1}"
         reply = await self._link.attempt(
             "claim",
             offers=offers,
-            worker=settings.name,
             execution=execution,
             lease=settings.lease_ms,
-            fingerprint=engine.checkpoint.fingerprint,
             slots=engine.scheduler.max_jobs,
-            longest=engine.longest_job,
             suspect_at=settings.suspect_at,
             can_try=not self._roster.preparing,
-            recovering=self._link.since_outage < settings.lease,
+            **describe_worker(settings, engine, self._link),
         )
         self._roster.claims_made += 1
-        left_for_others, claims = reply or (False, [])
-        if claims:
-            await self._roster.admit([Assignment(Claim(*claim), execution, settings.name) for claim in claims])
-        return len(claims), bool(left_for_others)
+        ask_again, entries, searches = reply or (False, [], [])
+        claims = [Claim(*entry) for entry in entries]
+        assignments = [Assignment(claim, execution, settings, self._place_kept_for(claim)) for claim in claims]
+        for priority, (blocked_id, bookmark) in zip(priorities, searches, strict=False):
+            self._searches[priority].note_reply(blocked_id, bookmark, [claim.id for claim in claims])
+        if assignments:
+            await self._roster.admit(assignments)
+        return len(claims), bool(ask_again)
+
+    def _place_kept_for(self, claim: Claim) -> int | None:
+        _model, priority = layout.parse_queue_name(claim.queue.decode())
+        return self._searches[priority].place_kept_for(claim.id)

@@ -8,24 +8,28 @@ from typing import Any
 from structlog.typing import FilteringBoundLogger
 
 from genq_protocol import RedisUnavailable
-from genq_protocol.store import Store
+from genq_protocol.store import Endpoint, Store
 
 _RETRY_DELAY = 0.25
+_SHORTEST_TIMEOUT = 0.25
 
 
 class Link:
-    def __init__(self, store: Store, log: FilteringBoundLogger, stall: float) -> None:
-        """A call that takes `stall` seconds counts as an outage."""
-        self._stall = stall
-        self._store = store
+    def __init__(self, endpoint: Endpoint, log: FilteringBoundLogger, renewal_interval: float) -> None:
+        self.store = Store(endpoint)
+        # Leases have a connection of their own, so they never wait behind a large call. If it goes silent, it is
+        # replaced well before they run out.
+        self._lease_store = Store(endpoint, timeout=max(renewal_interval, _SHORTEST_TIMEOUT))
+        self._renewal_interval = renewal_interval
         self._log = log
         self._created = time.monotonic()
-        self._up_since: float | None = -math.inf
+        self._failing: set[Store] = set()
+        self._up_since = -math.inf
         self._answered = self._created  # When the latest call that Redis answered was made.
 
     @property
     def since_outage(self) -> float:
-        return 0.0 if self._up_since is None else time.monotonic() - self._up_since
+        return 0.0 if self._failing else time.monotonic() - self._up_since
 
     @property
     def uptime(self) -> float:
@@ -34,22 +38,41 @@ class Link:
 
     def answered_within(self, seconds: float) -> bool:
         """A stalled Redis fails no call until that times out."""
-        return self._up_since is not None and time.monotonic() - self._answered < seconds
+        return not self._failing and time.monotonic() - self._answered < seconds
 
-    async def attempt(self, script: str, **arguments: Any) -> Any | None:
+    def note_disruption(self) -> None:
+        """Other workers may have lost their leases through no fault of theirs."""
+        self._up_since = time.monotonic()
+
+    async def attempt(self, script: str, *blobs: str, **arguments: Any) -> Any | None:
         """None, after a pause, if the call failed. It may have run all the same."""
+        return await self._attempt(self.store, script, *blobs, **arguments)
+
+    async def attempt_promptly(self, script: str, **arguments: Any) -> Any | None:
+        """Like `attempt`, for the small calls that keep leases."""
+        began = time.monotonic()
+        reply = await self._attempt(self._lease_store, script, **arguments)
+        if time.monotonic() - began > self._renewal_interval:
+            self.note_disruption()
+        return reply
+
+    async def close(self) -> None:
+        await asyncio.gather(self.store.close(), self._lease_store.close())
+
+    async def _attempt(self, store: Store, script: str, *blobs: str, **arguments: Any) -> Any | None:
         began = time.monotonic()
         try:
-            reply = await self._store.run(script, **arguments)
+            reply = await store.run(script, *map(str.encode, blobs), **arguments)
         except RedisUnavailable as error:
-            if self._up_since is not None:
+            if not self._failing:
                 self._log.warning("redis_unavailable", reason=str(error))
-            self._up_since = None
+            self._failing.add(store)
             await asyncio.sleep(_RETRY_DELAY)
             return None
-        if self._up_since is None:
-            self._log.info("redis_restored")
-        if self._up_since is None or time.monotonic() - began > self._stall:
-            self._up_since = time.monotonic()
-        self._answered = began
+        if store in self._failing:
+            self._failing.remove(store)
+            self.note_disruption()
+            if not self._failing:
+                self._log.info("redis_restored")
+        self._answered = max(self._answered, began)
         return reply

@@ -41,9 +41,12 @@ class Meter:
         return 1 - self._pool.free / self._pool.size
 
     def note_claimed(self, assignment: Assignment) -> None:
-        self.resumptions += bool(assignment.log)
-        if not (assignment.log and assignment.progress.token_ids):
-            self._submitted[assignment.id] = time.monotonic() - assignment.claim.age / 1000
+        self.resumptions += assignment.claim.has_log
+        self._submitted[assignment.id] = time.monotonic() - assignment.claim.age / 1000
+
+    def note_started(self, assignment: Assignment) -> None:
+        if assignment.inherited_tokens:
+            del self._submitted[assignment.id]
 
     def note_updates(self, updates: list[Update]) -> None:
         """Quick steps come several at a time, and share the time evenly. Equal gaps are recorded together."""

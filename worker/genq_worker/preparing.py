@@ -10,7 +10,6 @@ from structlog.typing import FilteringBoundLogger
 
 from genq_engine import Engine, Job, is_device_error
 from genq_protocol import JobFailed, Request
-from genq_protocol.result import last_start
 from genq_protocol.store import records
 from genq_worker.assignment import Assignment
 from genq_worker.threads import on_passing_thread
@@ -46,19 +45,21 @@ class Preparer:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _if_quick(self, assignment: Assignment) -> Job | None:
-        if not records.is_small(assignment.claim.data):
+        if not (assignment.is_log_loaded and assignment.claim.data and records.is_small(assignment.claim.data)):
             return None
         request = self._read(assignment)
         is_slow = request.sampling.constraint or request.must_call or request.image_count
         return None if is_slow else self._prepare(request, assignment)
 
     def _read(self, assignment: Assignment) -> Request:
-        request, started = records.read_request(assignment.claim.data), last_start(assignment.log)
+        request, started = records.read_request(assignment.claim.data), assignment.transcript.started
         same_weights = assignment.claim.fingerprint.decode() == self._engine.checkpoint.fingerprint
-        if assignment.has_output and not same_weights:
+        if assignment.transcript.has_output and not same_weights:
             raise JobFailed("model_changed", "No worker is left with the weights that began this text. Retry the job.")
         assignment.set_timeout(request.timeout)
-        sampling = started.sampling if started and same_weights else request.sampling
+        sampling = request.sampling
+        if started and same_weights:  # The last worker cut these two down to its own room.
+            sampling = started.sampling.model_copy(update=sampling.model_dump(include={"max_tokens", "min_tokens"}))
         return request.model_copy(update={"sampling": sampling, "priority": assignment.priority})
 
     def _prepare(self, request: Request, assignment: Assignment) -> Job:
@@ -66,7 +67,7 @@ class Preparer:
             self._watchdog.note_progress()
             return assignment.is_over
 
-        return self._engine.prepare(assignment.id, request, assignment.progress, abandoned)
+        return self._engine.prepare(assignment.id, request, assignment.transcript.progress, abandoned)
 
     def _guarded(self, work: Callable[[Assignment], T], assignment: Assignment) -> T | JobFailed:
         try:

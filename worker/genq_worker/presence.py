@@ -1,10 +1,12 @@
-"""Keeps the worker on RQ's books, and puts back the jobs of workers that have gone silent."""
+"""Keeps the worker on RQ's books, renews its leases, and puts back the jobs of workers that have gone silent."""
 
+import math
 import time
 from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
+from genq_engine import Engine
 from genq_protocol import WorkerInfo
 from genq_protocol.store import records
 from genq_protocol.store.bell import Bell
@@ -12,6 +14,16 @@ from genq_worker.link import Link
 from genq_worker.rate import Rate
 from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
+
+
+def describe_worker(settings: WorkerSettings, engine: Engine, link: Link) -> dict[str, Any]:
+    """What a script needs in order to compare this worker with the rest of the fleet."""
+    return {
+        "worker": settings.name,
+        "fingerprint": engine.checkpoint.fingerprint,
+        "size": engine.size._asdict(),
+        "recovering": link.since_outage < settings.lease,
+    }
 
 
 class Presence:
@@ -24,6 +36,7 @@ class Presence:
         self._log = log
         self._rq_fields = records.worker_fields(settings.name, settings.queues)
         self._token_rate = Rate()
+        self._clock_offset = math.inf  # Redis's time less ours, at the most.
         self._changed = Bell()
         self._stopping = False
 
@@ -40,15 +53,28 @@ class Presence:
         while registered:
             await self._changed.wait(self._settings.renewal_interval)
             registered = not self._stopping
-            now, is_full = await self._link.attempt("heartbeat", **self.heartbeat()) or (None, self.redis_is_full)
-            if is_full and not self.redis_is_full:
-                self._log.warning(
-                    "redis_full", reason="Jobs wait until it has memory. Raise maxmemory, or delete jobs."
-                )
-            self.redis_is_full = bool(is_full)
-            # After an outage every lease has lapsed, and their owners need a moment to renew them.
-            if now and self._link.uptime > self._settings.lease:
-                await self._reap(now)
+            if not await self._beat():
+                self._changed.ring()  # The leases are running out, so the next try does not wait.
+
+    async def _beat(self) -> bool:
+        """Returns whether Redis answered."""
+        began = time.monotonic()
+        if not (reply := await self._link.attempt_promptly("heartbeat", **self.heartbeat())):
+            return False
+        now, is_full = reply
+        self._watch_clock(now / 1000, began)
+        if is_full and not self.redis_is_full:
+            self._log.warning("redis_full", reason="Jobs wait until it has memory. Raise maxmemory, or delete jobs.")
+        self.redis_is_full = bool(is_full)
+        # After an outage every lease has lapsed, and their owners need a moment to renew them.
+        return self._link.uptime <= self._settings.lease or await self._reap(now)
+
+    def _watch_clock(self, redis_time: float, asked_at: float) -> None:
+        """When Redis's clock jumps forward, every lease lapses at once, just as in an outage."""
+        least_offset = redis_time - time.monotonic()
+        if least_offset > self._clock_offset + self._settings.renewal_interval:
+            self._link.note_disruption()
+        self._clock_offset = redis_time - asked_at
 
     def heartbeat(self) -> dict[str, Any]:
         """The whole record each time, so that it returns if Redis loses it."""
@@ -73,6 +99,9 @@ class Presence:
             "failed_job_count": endings["failed"],
             "genq_info": info.model_dump_json(),
             "genq_slots": 0 if self.is_draining else info.max_jobs,
+            "genq_context": engine.size.context,
+            "genq_cache": engine.size.cache,
+            "genq_lease": settings.lease_ms,
             "genq_fingerprint": engine.checkpoint.fingerprint,
         }
         return {
@@ -84,9 +113,9 @@ class Presence:
             "lifetime": 0 if self._stopping else settings.lease_ms,
         }
 
-    async def _reap(self, before: int) -> None:
+    async def _reap(self, before: int) -> bool:
         """`before` is a time at which Redis was well. It may stall between then and this call."""
-        reaped = await self._link.attempt(
+        reaped = await self._link.attempt_promptly(
             "reap",
             before=before,
             queues=self._settings.queues,
@@ -96,3 +125,4 @@ class Presence:
         for job_id in reaped or ():
             self._roster.meter.recoveries += 1
             self._log.warning("lease_expired", job_id=job_id.decode())
+        return reaped is not None

@@ -1,8 +1,7 @@
-"""After a step, and on a timer: one round trip that publishes, renews leases and reads the cancel keys."""
-
-import time
+"""After a step, and on a timer: one round trip that publishes events and reads the cancel keys."""
 
 from genq_worker.link import Link
+from genq_worker.presence import describe_worker
 from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
 
@@ -14,7 +13,6 @@ class Reporter:
         self._settings = settings
         self._roster = roster
         self._link = link
-        self._next_renewal = 0.0
         self._stopping = False
 
     def stop_when_empty(self) -> None:
@@ -25,7 +23,7 @@ class Reporter:
         roster = self._roster
         while roster.assignments or not self._stopping:
             next_timeout = roster.stop_overdue() or _POLL_INTERVAL
-            await roster.has_news.wait(min(next_timeout, _POLL_INTERVAL, self._settings.renewal_interval))
+            await roster.has_news.wait(min(next_timeout, _POLL_INTERVAL))
             steps = roster.stepper.steps
             roster.collect()
             if not roster.assignments or await self._report():
@@ -33,35 +31,37 @@ class Reporter:
 
     async def _report(self) -> bool:
         """Returns whether Redis took it."""
-        roster, began = self._roster, time.monotonic()
+        roster = self._roster
         # Newest first: each job that is handed back goes in front of the one before.
         assignments = list(reversed(roster.assignments.values()))
         reports = [
             assignment.report(roster.trial.role_of(assignment) if roster.trial else "") for assignment in assignments
         ]
-        renewing = began >= self._next_renewal
         verdicts = await self._link.attempt(
             "report",
-            reports=reports,
+            *(part for report in reports for part in report.outcome),
+            reports=[(*report[:-1], len(report.outcome)) for report in reports],
             crash=bool(roster.stepper.device_error) and self._settings.crash_terms,
             affinity=self._settings.affinity,
-            renew=self._settings.lease_ms if renewing else 0,
-            fingerprint=roster.engine.checkpoint.fingerprint,
+            **describe_worker(self._settings, roster.engine, self._link),
         )
         if verdicts is None:
             return False
-        if renewing:
-            self._next_renewal = began + self._settings.renewal_interval
         for assignment, report, verdict in zip(assignments, reports, verdicts, strict=True):
             if roster.assignments.get(assignment.id) is not assignment or verdict == b"full":
                 continue
             if verdict in (b"done", b"lost"):
-                roster.dismiss(assignment, report.ending if verdict == b"done" else "taken")
+                outcome = "handed back" if report.ending == "too long" else report.ending
+                roster.dismiss(assignment, outcome if verdict == b"done" else "taken")
                 continue
-            if not report.ending:  # A report whose ending was refused wrote nothing.
+            if not report.ending or verdict == b"largest":  # A report whose ending was refused wrote nothing.
                 assignment.confirm(report)
                 if roster.trial and roster.trial.note_stored(assignment, report):
                     roster.end_trial()
             if verdict == b"cancel":
                 roster.stop(assignment, "cancelled")
+            elif verdict == b"largest":
+                assignment.end_here()
+            if assignment.has_more_to_report:
+                roster.has_news.ring()
         return b"full" not in verdicts

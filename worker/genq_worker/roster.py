@@ -11,6 +11,7 @@ from genq_engine import Engine, Job, Room
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority
 from genq_protocol.store.bell import Bell
 from genq_worker.assignment import Assignment
+from genq_worker.fetching import Fetcher
 from genq_worker.meter import Meter
 from genq_worker.preparing import Preparer
 from genq_worker.stepper import Stepper
@@ -23,7 +24,7 @@ _MOST_ENCODING = 2  # Jobs with images, at one priority. Past this, the rest are
 class Roster:
     """Used from the event loop only."""
 
-    def __init__(self, engine: Engine, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
+    def __init__(self, engine: Engine, fetcher: Fetcher, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
         self.engine = engine
         self.assignments: dict[str, Assignment] = {}
         self.endings: Counter[str] = Counter()
@@ -33,6 +34,7 @@ class Roster:
         self.stepper = Stepper(engine, self.collect, self.has_news.ring, watchdog)
         self.trial: Trial | None = None
         self.claims_made = 0  # Every job that those calls gave this worker has been admitted.
+        self._fetcher = fetcher
         self._preparer = Preparer(engine, watchdog, log)
         self._slow_starts: dict[asyncio.Task[None], Assignment] = {}
         self._log = log
@@ -62,8 +64,11 @@ class Roster:
     def room(self, priority: Priority) -> Room:
         """The engine's room, less what the jobs still being prepared will take."""
         room = self.engine.room(priority)
-        preparing = sum(PRIORITIES.index(each.priority) <= PRIORITIES.index(priority) for each in self.preparing)
-        return room._replace(jobs=0 if self.trial else room.jobs - preparing)
+        jobs = 0 if self.trial else room.jobs - len(self._preparing_at(priority))
+        return room._replace(jobs=jobs, cache_tokens=room.cache_tokens - self.promised_tokens(priority))
+
+    def promised_tokens(self, priority: Priority) -> int:
+        return sum(each.claim.expected_tokens for each in self._preparing_at(priority))
 
     def room_for_images(self, priority: Priority) -> int:
         return _MOST_ENCODING - sum(bool(each.claim.images) for each in self.preparing if each.priority == priority)
@@ -81,7 +86,7 @@ class Roster:
         """End a job with the text that it has, whatever ending it may just have reached by itself."""
         self.engine.cancel(assignment.id, reason)
         self.collect()
-        assignment.ending = reason
+        assignment.stop(reason)
         self.has_news.ring()
 
     def stop_overdue(self) -> float | None:
@@ -130,6 +135,10 @@ class Roster:
             task.cancel()
         self._preparer.close()
 
+    def _preparing_at(self, priority: Priority) -> list[Assignment]:
+        """Those at this priority or a more urgent one."""
+        return [each for each in self.preparing if PRIORITIES.index(each.priority) <= PRIORITIES.index(priority)]
+
     def _start_later(self, assignment: Assignment) -> None:
         self._slow_starts[task := asyncio.create_task(self._start_when_ready(assignment))] = assignment
         task.add_done_callback(self._slow_starts.pop)
@@ -138,20 +147,24 @@ class Roster:
     async def _start_when_ready(self, assignment: Assignment) -> None:
         if self.trial:
             await self.trial.may_begin.wait()
-        if not assignment.is_over:
-            try:
+        try:
+            await self._fetcher.complete(assignment)
+            if not assignment.is_over:
                 self._start(assignment, await self._preparer.prepare_slow(assignment))
-            except RuntimeError as error:  # Images are encoded on the device.
-                self.stepper.fail(error)
+        except JobFailed as failure:
+            self._start(assignment, failure)
+        except RuntimeError as error:  # Images are encoded on the device.
+            self.stepper.fail(error)
 
     def _start(self, assignment: Assignment, job: Job | JobFailed) -> None:
         if assignment.is_over:
             return
         if isinstance(job, JobFailed):
-            assignment.ending = job
+            assignment.fail(job)
         else:
             assignment.start(job, self.engine.checkpoint.revision)
-            self.engine.add(job)
+            self.engine.add(job, assignment.arrival)
+            self.meter.note_started(assignment)
             self._log.info("job_started", job_id=job.id, prompt_tokens=job.prompt_tokens, priority=assignment.priority)
             self.stepper.wake()
         self.has_news.ring()

@@ -7,8 +7,9 @@ from contextlib import suppress
 from structlog.typing import FilteringBoundLogger
 
 from genq_engine import Engine
-from genq_protocol.store import Endpoint, Store
+from genq_protocol.store import Endpoint
 from genq_worker.claimer import Claimer
+from genq_worker.fetching import Fetcher
 from genq_worker.health import Health
 from genq_worker.link import Link
 from genq_worker.presence import Presence
@@ -26,10 +27,10 @@ class Worker:
         self.ready = asyncio.Event()
         self.settings = settings
         self._log = log.bind(worker=settings.name)
-        self._store = Store(endpoint)
+        self._link = link = Link(endpoint, self._log, settings.renewal_interval)
+        self._store = link.store
         self._watchdog = Watchdog(settings.step_timeout)
-        self._roster = Roster(engine, self._watchdog, self._log)
-        self._link = link = Link(self._store, self._log, stall=settings.renewal_interval)
+        self._roster = Roster(engine, Fetcher(link), self._watchdog, self._log)
         self._claimer = Claimer(settings, self._roster, link)
         self._reporter = Reporter(settings, self._roster, link)
         self._presence = Presence(settings, self._roster, link, self._log)
@@ -62,7 +63,7 @@ class Worker:
         finally:
             self.health.loop = None
             self._roster.close()
-            await self._store.close()
+            await self._link.close()
         self._log.info("worker_stopped")
 
     async def _register(self) -> bool:
@@ -70,7 +71,7 @@ class Worker:
         while not self._stop_requested.is_set():
             if (info := await self._link.attempt("server")) is not None:
                 check_redis(self._store.label, info)
-                if await self._link.attempt("heartbeat", **self._presence.heartbeat()):
+                if await self._link.attempt_promptly("heartbeat", **self._presence.heartbeat()):
                     return True
         return False
 

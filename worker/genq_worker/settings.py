@@ -22,6 +22,7 @@ class WorkerSettings:
     lease: float = 4.0  # Seconds of silence after which its jobs go to another worker.
     grace: float = 25.0  # Seconds that running jobs get to finish once it is told to stop.
     step_timeout: float = 300.0  # Seconds after which one step counts as stuck, and no longer as slow.
+    wait_for_larger: float = 300.0  # Seconds that a half-written job waits when only smaller workers are left.
     suspect_at: int = 2  # A job that has been on so many workers that died is run alone.
     attempts: int = 4  # At so many, it fails.
 

@@ -20,16 +20,17 @@ class Trial:
         self._stepper = stepper
         self._others_have_stopped = False
         # It resumes near the token that may have done the harm. Doubling catches one that does it later.
-        self._tokens_to_pass = suspect.usage.completion_tokens + (8 << suspect.claim.crashes)
+        self._tokens_to_pass = 8 << min(suspect.claim.crashes, 20)
         engine.run_only(suspect.id)
 
     def role_of(self, assignment: Assignment) -> str:
         self._others_have_stopped |= not self._stepper.is_stepping  # Their last step may be one that hangs.
         if not self._others_have_stopped:
-            return "paused" if assignment is self.suspect else ""
+            return "next" if assignment is self.suspect else ""
         if assignment is not self.suspect:
             return "paused"
-        return "trial" if assignment.usage.completion_tokens < self._tokens_to_pass else ""
+        written_here = assignment.usage.completion_tokens - assignment.inherited_tokens
+        return "trial" if written_here < self._tokens_to_pass else ""
 
     def note_stored(self, assignment: Assignment, report: Report) -> bool:
         """Returns whether the suspect is now cleared."""

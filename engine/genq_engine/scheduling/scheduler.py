@@ -1,5 +1,6 @@
 """Chooses the tokens of each step: one for every decoding job, plus a chunk of prompts."""
 
+import math
 from bisect import insort
 from dataclasses import dataclass
 from itertools import count
@@ -11,6 +12,8 @@ from genq_protocol.request import LOW_PRIORITY_TURN
 
 FOREMOST = -1  # A rank above every priority, which no other job can be promoted to.
 _DEFERENCE = 4  # Beside a more urgent job, a prompt's chunks are so many times smaller.
+_STEPS_BEFORE_PASSING = 8  # A job that has not fitted for so many steps lets later jobs start before it.
+_MOST_PASSED = 8  # Each such job's prefix is looked up again in every step.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,6 +24,7 @@ class Schedulable:
     rank: int  # Lower runs first.
     arrival: int = 0
     cached_tokens: int | None = None  # Set when first admitted.
+    blocked_steps: int = 0  # Steps in a row in which it was next, and did not fit.
 
     @property
     def sequence(self) -> Sequence:
@@ -33,6 +37,10 @@ class Schedulable:
     @property
     def running(self) -> bool:
         return bool(self.sequence.blocks)
+
+    @property
+    def may_be_passed(self) -> bool:
+        return self.blocked_steps >= _STEPS_BEFORE_PASSING
 
     @property
     def decoding(self) -> bool:
@@ -85,8 +93,11 @@ class Scheduler(Generic[JobT]):
         self._overtakes = 0
         self._short_prompts_turn = False
 
-    def add(self, job: JobT) -> None:
-        job.arrival = next(self._arrivals)
+    def keep_place(self) -> int:
+        return next(self._arrivals)
+
+    def add(self, job: JobT, arrival: int | None = None) -> None:
+        job.arrival = self.keep_place() if arrival is None else arrival
         insort(self.jobs, job, key=_urgency)
 
     def remove(self, job: JobT) -> None:
@@ -112,13 +123,17 @@ class Scheduler(Generic[JobT]):
         prefills = self._plan_prefills(running)
         return list(({job: Chunk.of(job, 1) for job in running if job.decoding} | prefills).values())
 
-    def room(self, rank: int) -> Room:
-        ahead = [job for job in self.jobs if job.rank <= rank]
+    def room(self, rank: int, arrival: int | None = None) -> Room:
+        """For a job that would be added with this rank and arrival."""
+        urgency = rank, math.inf if arrival is None else arrival
+        ahead = [job for job in self.jobs if _urgency(job) < urgency]
         blocks = self.pool.free if len(ahead) == len(self.jobs) else self.pool.size - len(_blocks_of(ahead))
         blocks -= _spare_blocks(ahead)
         # One chunk for the step that may be running, and one so that the step after it is full.
         prefill = 2 * self.chunk_size
         for job in ahead:
+            if job.may_be_passed and arrival is None:
+                continue
             if not job.running:
                 prefixes = self._cached_prefixes(job)
                 blocks -= self.pool.cost_to_start(prefixes)
@@ -143,6 +158,7 @@ class Scheduler(Generic[JobT]):
         chunks: dict[JobT, Chunk[JobT]] = {}
         being_written: set[PrefixKey] = set()
         budget, scoring_budget, admitting = self.chunk_size, self.max_scored, True
+        passed = 0
         new = [job for job in self.jobs if job.cached_tokens is None]
         for job in self._prefill_order():
             if budget <= 0:
@@ -154,8 +170,12 @@ class Scheduler(Generic[JobT]):
                 prefixes = self._cached_prefixes(job)
                 if not being_written.isdisjoint(self._next_reusable_keys(prefixes)):
                     continue  # A step from now, another job will have computed more of this prompt.
-                # Nothing passes a job that does not fit, or a long prompt could wait for ever.
-                if not (admitting := self._admit(job, prefixes, running)):
+                if not self._admit(job, prefixes, running):
+                    # Jobs that pass this one cannot starve it: they are preempted as soon as that makes it fit.
+                    if passed < _MOST_PASSED and len(running) < self.max_jobs:
+                        job.blocked_steps += 1
+                    admitting = job.may_be_passed
+                    passed += 1
                     continue
             price = self._token_price(job, running)
             affordable = max(1, budget // price)
@@ -166,7 +186,7 @@ class Scheduler(Generic[JobT]):
         for job in new:  # Only now: a promoted job could preempt one that already has a chunk.
             if job.running:
                 self._promote_overtaken(job)
-        return chunks
+        return {job: chunk for job, chunk in chunks.items() if job.running}
 
     def _prefill_order(self) -> list[JobT]:
         """In every other step, a long prompt lets short ones of its rank go first."""
@@ -197,12 +217,13 @@ class Scheduler(Generic[JobT]):
 
     def _admit(self, job: JobT, prefixes: Prefixes, running: list[JobT]) -> bool:
         if not self._fits(prefixes, running):
-            staying = [other for other in running if other.rank <= job.rank]
+            staying = [other for other in running if _urgency(other) < _urgency(job)]
             if len(staying) == len(running) or not self._would_fit_beside(prefixes, staying):
                 return False
             while not self._fits(prefixes, running):
                 self._preempt_last(running)
         self.pool.start(prefixes)
+        job.blocked_steps = 0
         insort(running, job, key=_urgency)
         if job.cached_tokens is None:
             job.cached_tokens = job.sequence.computed

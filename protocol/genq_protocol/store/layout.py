@@ -8,14 +8,22 @@ from rq.command import PUBSUB_CHANNEL_TEMPLATE
 from rq.defaults import RQ_KEY_PREFIX
 from rq.executions import ExecutionRegistry
 from rq.job import Job
-from rq.registry import CanceledJobRegistry, FailedJobRegistry, FinishedJobRegistry, StartedJobRegistry
+from rq.registry import (
+    CanceledJobRegistry,
+    DeferredJobRegistry,
+    FailedJobRegistry,
+    FinishedJobRegistry,
+    ScheduledJobRegistry,
+    StartedJobRegistry,
+)
 from rq.results import Result
+from rq.scheduler import SCHEDULER_LOCKING_KEY_TEMPLATE
 from rq.suspension import WORKERS_SUSPENDED
 from rq.worker_registration import WORKERS_BY_QUEUE_KEY
 
 from genq_protocol.request import Priority
 
-FORMAT = 1
+FORMAT = 2  # The newest that this genq reads.
 QUEUE_PREFIX = "genq:"
 
 # Whole keys, and prefixes that take a job id, a queue name, a worker name or a group.
@@ -27,6 +35,8 @@ KEYS: dict[str, str] = {
     "leases": "genq:leases",
     "deadlines": "genq:deadlines",
     "served": "genq:served",
+    "unexpiring": "genq:unexpiring",
+    "damaged": "genq:damaged:",
     "nothing": "genq:nothing",  # Never exists.
     "job": Job.redis_job_namespace_prefix,
     "results": Result.get_key(""),
@@ -38,6 +48,9 @@ KEYS: dict[str, str] = {
     "finished": FinishedJobRegistry.key_template.format(""),
     "failed": FailedJobRegistry.key_template.format(""),
     "canceled": CanceledJobRegistry.key_template.format(""),
+    "scheduled": ScheduledJobRegistry.key_template.format(""),
+    "deferred": DeferredJobRegistry.key_template.format(""),
+    "scheduler_lock": SCHEDULER_LOCKING_KEY_TEMPLATE % "",
     "worker": Worker.redis_worker_namespace_prefix,
     "workers": Worker.redis_workers_keys,
     "workers_of": WORKERS_BY_QUEUE_KEY % "",

@@ -18,11 +18,11 @@ from rq.utils import now
 
 from genq_protocol.errors import JobFailed, describe
 from genq_protocol.limits import MAX_REQUEST_BYTES
-from genq_protocol.prompts import AnyPrompt, Message, as_chat
+from genq_protocol.prompts import AnyPrompt, Message, as_chat, images_in
 from genq_protocol.request import Request
-from genq_protocol.result import Result
 from genq_protocol.store.affinity import affinity_key
-from genq_protocol.store.layout import FORMAT, queue_name
+from genq_protocol.store.layout import queue_name
+from genq_protocol.tools import AllowedTools, BrokenCall
 
 FUNCTION = "genq.generate"  # Only a label: nothing is ever imported by name.
 
@@ -32,6 +32,12 @@ _BYTES_PER_TOKEN = 3  # Low, so that a worker rarely takes a prompt that it has 
 _TOKENS_PER_IMAGE = 1000
 _SMALL_BYTES = 2**18
 _ENVELOPE_BYTES = 100  # What RQ writes around the request.
+
+
+class _AlreadySerialized(JSONSerializer):
+    @staticmethod
+    def dumps(value: bytes | None, *_args: Any, **_options: Any) -> bytes:
+        return value or b"null"
 
 
 def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
@@ -52,7 +58,7 @@ def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
     )
     job.serializer = JSONSerializer  # As an argument it is checked against a protocol, which is a sixth of a submit.
     ours = {
-        "genq_format": FORMAT,
+        "genq_format": _lowest_format(request),
         "genq_digest": hashlib.sha256(canonical).hexdigest()[:32],
         "genq_size": _estimate_tokens(request),
         "genq_images": request.image_count or None,
@@ -91,12 +97,12 @@ def read_request(data: bytes) -> Request:
         raise JobFailed("invalid_request", f"The request is invalid: {describe(error)}") from error
 
 
-def outcome_fields(outcome: Result | JobFailed, worker: str) -> list[str]:
-    """An entry of RQ's result stream, as names and values in turn."""
+def outcome_fields(outcome: bytes | JobFailed, worker: str) -> list[str]:
+    """An entry of RQ's result stream, as names and values in turn. A success is a `Result` as JSON."""
     if isinstance(outcome, JobFailed):
         kind, value, failure = RqResult.Type.FAILED, None, f"{outcome.code}: {outcome.message}"
     else:
-        kind, value, failure = RqResult.Type.SUCCESSFUL, outcome.model_dump(mode="json"), None
+        kind, value, failure = RqResult.Type.SUCCESSFUL, outcome, None
     record = RqResult(
         "",
         kind,
@@ -104,7 +110,7 @@ def outcome_fields(outcome: Result | JobFailed, worker: str) -> list[str]:
         return_value=value,
         exc_string=failure,
         worker_name=worker,
-        serializer=JSONSerializer,
+        serializer=_AlreadySerialized,
     )
     return [str(part) for pair in record.serialize().items() for part in pair]
 
@@ -116,9 +122,23 @@ def worker_fields(name: str, queues: list[str]) -> dict[str, Any]:
     return worker.serialize()
 
 
+def _lowest_format(request: Request) -> int:
+    """Workers of an earlier format leave a later one's jobs alone, so a fleet can be upgraded one worker at a time."""
+    messages = as_chat(request.messages) + as_chat(request.sampling.negative_prompt)
+    calls = (call for message in messages for call in message.tool_calls or ())
+    needs_format_2 = (
+        request.reasoning_effort
+        or request.chat_template_kwargs
+        or isinstance(request.tool_choice, AllowedTools)
+        or any(isinstance(call, BrokenCall) for call in calls)
+        or any(image.detail == "original" for image in images_in(messages))
+    )
+    return 2 if needs_format_2 else 1
+
+
 def _estimate_tokens(request: Request) -> int:
-    tools = json.dumps(request.offered_tools) if request.offered_tools else None
-    return sum(map(_tokens_in, [request.prompt, request.messages, request.sampling.negative_prompt, tools]))
+    as_json = [json.dumps(value) for value in (request.offered_tools, request.chat_template_kwargs) if value]
+    return sum(map(_tokens_in, [request.prompt, request.messages, request.sampling.negative_prompt, *as_json]))
 
 
 def _tokens_in(prompt: AnyPrompt | None) -> int:

@@ -6,6 +6,9 @@ from importlib.resources import files
 from genq_protocol.request import DEFAULT_RESULT_TTL
 from genq_protocol.store import layout
 
+# These come before every script but server.lua. Each may use what is defined in those before it.
+_SHARED = ("call", "job", "fleet", "upkeep", "affinity")
+
 
 def source(script: str, channels: dict[str, str]) -> str:
     lua = files(__package__) / "lua"
@@ -19,7 +22,8 @@ def source(script: str, channels: dict[str, str]) -> str:
         "DEFAULT_TTL": DEFAULT_RESULT_TTL * 1000,
     }
     header = "".join(f"local {name} = {value}\n" for name, value in constants.items())
-    return header + "\n".join((lua / f"{name}.lua").read_text() for name in ("job", "affinity", script))
+    parts = [*(lua / "shared" / f"{name}.lua" for name in _SHARED), lua / f"{script}.lua"]
+    return header + "\n".join(part.read_text() for part in parts)
 
 
 def _lua_table(strings: dict[str, str]) -> str:

@@ -6,17 +6,18 @@ local function cancel(job)
     if has_live_owner(job) then
         announce(CHANNEL.cancels .. job.worker, job.id)
         -- The owner writes the ending, because only it has the text that is being held back.
-        if not call.delete then return redis.call('SETNX', KEY.cancel .. job.id, 1) end
+        if not call.delete then return command('SETNX', KEY.cancel .. job.id, 1) end
     end
     end_here(job, {finish_reason = 'cancelled'})
     return 1
 end
 
 local function delete(job)
-    redis.call('DEL', job.key, KEY.log .. job.id, KEY.results .. job.id, KEY.cancel .. job.id)
+    command('DEL', job.key, KEY.results .. job.id)
+    clear_remains(job.id)
     leave_registries(job)
     if job.group then
-        redis.call('ZREM', KEY.group .. job.group, job.id)
+        command('ZREM', KEY.group .. job.group, job.id)
         tidy(KEY.group .. job.group)
     end
 end

@@ -1,107 +1,164 @@
 -- Take jobs from the first of `call.offers` whose queue has any. An offer is a queue and the room for it.
--- Returns {1 if a job was left for another worker for now, {claim, ...}}.
+-- Returns {1 if it is worth asking again in a moment, {claim, ...}, {how far the search got, for each offer tried}}.
+--
+-- Jobs that this worker cannot take are passed over, however many there are. One call looks at the front of the queue,
+-- and then goes on from `offer.bookmark`, which is where the last call stopped.
 
-local LOOK_AHEAD = 2000  -- Entries that one call will pass over or clear away.
+local LOOK_AHEAD = 500  -- Entries that one call will pass over or clear away.
 local COURTESY = 100  -- How long a new job is left for a less busy worker.
 local AFFINITY_WAIT = 40  -- And for the worker that has its prefix cached.
+local INLINE_BYTES = 65536  -- A larger request is fetched by a call of its own, so that it delays no other job.
 
-if is_full or redis.call('EXISTS', KEY.suspended) == 1 then return {0, {}} end
+if is_full or command('EXISTS', KEY.suspended) == 1 then return {0, {}, {}} end
 
-local running = redis.call('SCARD', KEY.worker .. call.worker .. ':executions')
+local running = command('SCARD', KEY.worker .. call.worker .. ':executions')
+local longest = math.min(call.size.context, call.size.cache)
 
 -- How many more jobs would bring this worker level with the others, and which weights they have.
 local function survey(queue)
-    local jobs, slots, fingerprints = redis.call('LLEN', KEY.queue .. queue), 0, {}
-    for _, key in ipairs(live_workers(KEY.workers_of .. queue)) do
-        local fields = redis.call('HMGET', key, 'genq_slots', 'genq_fingerprint')
-        if number(fields[1]) > 0 then
-            jobs = jobs + redis.call('SCARD', key .. ':executions')
-            slots = slots + fields[1]
-            fingerprints[fields[2]] = true
+    local jobs, slots, fingerprints = command('LLEN', KEY.queue .. queue), 0, {}
+    for _, worker in ipairs(workers_of(queue)) do
+        if worker.slots > 0 then
+            jobs = jobs + command('SCARD', worker.key .. ':executions')
+            slots = slots + worker.slots
+            fingerprints[worker.fingerprint] = true
         end
     end
     return math.ceil(jobs * call.slots / math.max(slots, call.slots)) - running, fingerprints
 end
 
+-- The cache that a job is expected to take at its start. Its size is an estimate that errs high, so a job that looks a
+-- little too long may fit. One that is far too long takes no room, since it will fail before it runs.
+local function expected_tokens(job)
+    local size = job.needs_cache or math.max(0, number(job.size))
+    return size > 2 * longest and 0 or math.min(size, longest)
+end
+
+-- A worker that has tokenised the job knows its needs exactly. Until then the estimate stands in for them.
+local function needs_of(job)
+    local estimate = number(job.size)
+    return {context = job.needs_context or estimate, cache = job.needs_cache or estimate}
+end
+
 local function take(job, is_suspect)
     local execution = job.id .. ':' .. call.execution
-    redis.call('LREM', KEY.queue .. job.queue, 1, job.id)
-    redis.call('ZREM', KEY.deadlines, job.id)
-    redis.call('PERSIST', job.key)
+    command('LREM', KEY.queue .. job.queue, 1, job.id)
+    command('ZREM', KEY.deadlines, job.id)
+    command('PERSIST', job.key)
     forget_served(job)
     set_status(job, 'started', 'started_at')
-    set(job, {execution = call.execution, claimed = now, role = is_suspect and 'paused'})
-    redis.call('HSET', job.key, 'worker_name', call.worker)
-    redis.call('ZADD', KEY.leases, now + call.lease, job.id)
+    set(job, {execution = call.execution, claimed = now, role = is_suspect and 'next'})
+    if job.waits_until and shortfall(call.size, needs_of(job)) <= 0 then set(job, {waits_until = false}) end
+    command('HSET', job.key, 'worker_name', call.worker)
+    command('ZADD', KEY.leases, now + call.lease, job.id)
     -- RQ fails a started job whose score has passed. Ours are put back when their lease does instead.
-    redis.call('ZADD', KEY.started .. job.queue, '+inf', execution)
-    redis.call('ZADD', KEY.executions .. job.id, '+inf', call.execution)
-    redis.call('SADD', KEY.worker .. call.worker .. ':executions', execution)
-    redis.call('HSET', KEY.execution .. execution, 'id', call.execution, 'job_id', job.id,
+    command('ZADD', KEY.started .. job.queue, '+inf', execution)
+    command('ZADD', KEY.executions .. job.id, '+inf', call.execution)
+    command('SADD', KEY.worker .. call.worker .. ':executions', execution)
+    command('HSET', KEY.execution .. execution, 'id', call.execution, 'job_id', job.id,
         'worker_name', call.worker, 'created_at', now / 1000, 'last_heartbeat', now / 1000)
+    local is_small = command('HSTRLEN', job.key, 'data') <= INLINE_BYTES
     return {
-        job.id, job.queue, redis.call('HGET', job.key, 'data') or '', number(job.base), number(job.crashes),
-        now - job.submitted, number(job.ran), job.fingerprint or '', is_suspect and 1 or 0, number(job.images),
-        redis.call('LRANGE', KEY.log .. job.id, 0, -1),
+        job.id, job.queue, is_small and command('HGET', job.key, 'data') or '', number(job.base), last_seq(job),
+        math.max(0, number(job.crashes)), math.max(0, now - job.submitted), number(job.ran), job.fingerprint or '',
+        is_suspect and 1 or 0, number(job.images), expected_tokens(job),
     }
 end
 
--- After an outage, workers with the weights that began a job may not have registered again yet.
-local function belongs_elsewhere(job, fingerprints)
-    return job.fingerprint and job.fingerprint ~= call.fingerprint and (call.recovering or fingerprints[job.fingerprint])
+local function needs_other_weights(job, fingerprints)
+    if not job.fingerprint or job.fingerprint == call.fingerprint then return false end
+    return fingerprints[job.fingerprint] or fleet_is_unknown()
 end
 
-local function has_room(worker)
-    local key = KEY.worker .. worker
-    return redis.call('SCARD', key .. ':executions') < number(redis.call('HGET', key, 'genq_slots'))
+local function needs_larger_worker(job)
+    local needs = needs_of(job)
+    local is_awaiting_one = now < number(job.waits_until) and shortfall(call.size, needs) > 0
+    return is_awaiting_one or has_larger_worker(job, needs)
 end
+
+local function has_free_slot(worker)
+    local key = KEY.worker .. worker
+    return command('SCARD', key .. ':executions') < number(command('HGET', key, 'genq_slots'))
+end
+
+-- If Redis's clock has been set back, a job may seem to have been queued in the future.
+local function was_queued_within(job, milliseconds) return math.abs(now - number(job.queued)) < milliseconds end
 
 local function awaits_its_cache(job)
-    local worker = now - number(job.queued) < AFFINITY_WAIT and served_by(job)
-    return worker and worker ~= call.worker and has_room(worker)
+    local worker = was_queued_within(job, AFFINITY_WAIT) and served_by(job)
+    return worker and worker ~= call.worker and has_free_slot(worker)
 end
 
-local claims, left_for_others = {}, false
+-- The position just after the bookmark. Entries ahead of it may have left the queue since it was made.
+local function position_after(key, bookmark)
+    if not bookmark then return 0 end
+    if command('LINDEX', key, bookmark.position) == bookmark.id then return bookmark.position + 1 end
+    return (command('LPOS', key, bookmark.id, 'MAXLEN', bookmark.position + LOOK_AHEAD) or -1) + 1
+end
+
+local claims, ask_again = {}, false
 
 -- Returns whether the queue has nothing more for us, so that a less urgent one may be tried.
-local function fill(offer)
-    local key, passed_over, has_its_share = KEY.queue .. offer.queue, 0, false
-    if redis.call('EXISTS', key) == 0 then return true end
+-- It notes in `search` the first job that is too large for the room that is free now, and the next bookmark.
+local function fill(offer, search)
+    local key = KEY.queue .. offer.queue
+    if command('EXISTS', key) == 0 then return true end
     local share, fingerprints = survey(offer.queue)
+    local position, has_its_share = 0, false
+
+    local function pass_over(id)
+        if position >= FRONT then search.bookmark = {position, id} end
+        position = position + 1
+        if position == FRONT then position = math.max(position, position_after(key, offer.bookmark)) end
+    end
+
     for _ = 1, LOOK_AHEAD do
         if #claims >= offer.jobs or offer.prefill_tokens <= 0 then return false end
-        local id = redis.call('LINDEX', key, passed_over)
-        if not id then break end
+        local id = command('LINDEX', key, position)
+        if not id then return not has_its_share end
         local job = settle(id)
         if not job or job.status ~= 'queued' or job.queue ~= offer.queue then
-            redis.call('LREM', key, 1, id)
-        elseif number(job.format) > FORMAT or belongs_elsewhere(job, fingerprints) then
-            passed_over = passed_over + 1
+            command('LREM', key, 1, id)
+        elseif number(job.format) > FORMAT or needs_other_weights(job, fingerprints) or needs_larger_worker(job) then
+            pass_over(id)
         elseif job.images and offer.with_images <= 0 then  -- It would only wait here, and the jobs behind need not.
-            passed_over = passed_over + 1
-        elseif passed_over < FRONT and awaits_its_cache(job) then
-            passed_over, left_for_others = passed_over + 1, true
-        elseif #claims >= share and now - number(job.queued) < COURTESY and served_by(job) ~= call.worker then
-            passed_over, left_for_others, has_its_share = passed_over + 1, true, true
-            if passed_over >= FRONT then break end
+            pass_over(id)
+        elseif position < FRONT and awaits_its_cache(job) then
+            ask_again = true
+            pass_over(id)
+        elseif #claims >= share and was_queued_within(job, COURTESY) and served_by(job) ~= call.worker then
+            ask_again, has_its_share = true, true
+            if position + 1 >= FRONT then return false end
+            pass_over(id)
         else
-            local size = number(job.size)
-            -- A prompt that looks too long for us is taken at once, so that it fails and holds up nobody.
-            if size > offer.cache_tokens and size < call.longest and running + #claims > 0 then return false end
-            if number(job.suspicion) >= call.suspect_at then  -- It comes by itself, to be run alone.
+            local tokens = expected_tokens(job)
+            -- The jobs that have passed a blocked job give way to it, so their room is its room too.
+            local is_reserved = offer.blocked and offer.blocked.id == id
+            local room = is_reserved and offer.blocked.cache_tokens or offer.cache_tokens
+            if tokens > math.max(room, 0) and running + #claims > 0 then
+                search.blocked = search.blocked or id
+                if not offer.may_pass then return false end
+                pass_over(id)
+            elseif number(job.suspicion) >= call.suspect_at then  -- It comes by itself, to be run alone.
                 if #claims == 0 and call.can_try then claims[1] = take(job, true) end
                 return false
+            else
+                claims[#claims + 1] = take(job)
+                offer.with_images = offer.with_images - (job.images and 1 or 0)
+                offer.cache_tokens = offer.cache_tokens - tokens
+                offer.prefill_tokens = offer.prefill_tokens - tokens
             end
-            claims[#claims + 1] = take(job)
-            offer.with_images = offer.with_images - (job.images and 1 or 0)
-            offer.cache_tokens = offer.cache_tokens - size
-            offer.prefill_tokens = offer.prefill_tokens - size
         end
     end
+    ask_again = true
     return not has_its_share
 end
 
-for _, offer in ipairs(call.offers) do
-    if not fill(offer) or #claims > 0 then break end
+local searches = {}
+for index, offer in ipairs(call.offers) do
+    local search = {}
+    local is_exhausted = fill(offer, search)
+    searches[index] = {search.blocked or '', search.bookmark or {}}
+    if not is_exhausted or #claims > 0 then break end
 end
-return {left_for_others and 1 or 0, claims}
+return {ask_again and 1 or 0, claims, searches}

@@ -1,12 +1,37 @@
 -- One round trip for all of a worker's jobs: check ownership, log and publish events, read the cancel key.
--- A report is {id, execution, its role, the seq of its first event, its events, how it ends or '', RQ's outcome}.
--- Repeating a call is harmless. Returns 'ok', 'cancel', 'done', 'lost' or 'full' for each report.
+-- A report is {id, execution, its role, the seq of its first event, its events, how it ends or '', what it needs
+-- if it is too long for the worker, how many of the arguments from ARGV[2] on are its outcome for RQ}.
+-- Repeating a call is harmless. Returns 'ok', 'cancel', 'done', 'lost', 'full' or 'largest' for each report.
 
-local function deliver(id, execution, role, first_seq, events, ending, outcome)
+-- The place for a job that goes back to its queue without jumping ahead of those that were submitted before it.
+local function first_submitted_after(job)
+    local created = command('HGET', job.key, 'created_at') or ''  -- It orders the jobs of one millisecond.
+    for _, id in ipairs(command('LRANGE', KEY.queue .. job.queue, 0, 500)) do
+        local other = redis.pcall('HMGET', KEY.job .. id, 'genq_submitted', 'created_at')
+        local lead = number(other[1]) - number(job.submitted)
+        if lead > 0 or lead == 0 and (other[2] or '') > created then return id end
+    end
+end
+
+-- `needs.patience` is how long the job may wait for a larger worker when none is live. Returns whether it was put back.
+local function pass_to_larger_worker(job, needs)
+    if needs.patience > 0 and not job.waits_until then set(job, {waits_until = now + needs.patience}) end
+    if now >= number(job.waits_until) and not has_larger_worker(job, needs) then return false end
+    set(job, {
+        needs_context = math.max(needs.context, number(job.needs_context)),
+        needs_cache = math.max(needs.cache, number(job.needs_cache)),
+    })
+    local next_id = first_submitted_after(job)
+    put_back(job, now, function(key)
+        return next_id and command('LINSERT', key, 'BEFORE', next_id, job.id) or command('RPUSH', key, job.id)
+    end)
+    return true
+end
+
+local function deliver(outcome, id, execution, role, first_seq, events, ending, needs)
     local job = load(id)
-    if job and job.execution == execution and job.status ~= 'started' then job = settle(id) end  -- RQ's doing.
+    if not job or job.execution == execution and job.status ~= 'started' then job = settle(id) end  -- RQ's doing.
     if not job or job.execution ~= execution or job.status ~= 'started' then return 'lost' end
-    if call.renew > 0 then redis.call('ZADD', KEY.leases, now + call.renew, id) end
     local cancelled = cancel_requested(job)
     -- Whoever cancelled was told that it worked, so no other ending may win the race.
     if cancelled and ending ~= '' and ending ~= 'cancelled' then return 'cancel' end
@@ -25,28 +50,33 @@ local function deliver(id, execution, role, first_seq, events, ending, outcome)
     end
 
     if (job.role or '') ~= role then
-        if job.role == 'trial' then set(job, {suspicion = false}) end
+        if job.role == 'trial' then set(job, {suspicion = false, missed_trials = false}) end
         set(job, {role = role ~= '' and role})
     end
 
-    if call.affinity and job.affinity and ending ~= '' and ending ~= 'handed back' and ending ~= 'failed' then
-        note_served(job)
-    end
+    if ending == '' then return cancelled and 'cancel' or 'ok' end
+    if ending == 'too long' then return pass_to_larger_worker(job, needs) and 'done' or 'largest' end
+    if call.affinity and job.affinity and ending ~= 'handed back' and ending ~= 'failed' then note_served(job) end
 
     if ending == 'handed back' and call.crash then
         crashed(job, now)
     elseif ending == 'handed back' then
         put_back(job, now)
+    elseif ending == 'cancelled' and #events == 0 then  -- The worker had not yet read its log.
+        end_here(job, {finish_reason = ending})
     elseif ending == 'cancelled' or ending == 'timeout' then
         close(job, 'canceled')
-    elseif ending ~= '' then
-        close(job, ending == 'failed' and 'failed' or 'finished', outcome)
     else
-        return cancelled and 'cancel' or 'ok'
+        close(job, ending == 'failed' and 'failed' or 'finished', outcome)
     end
     return 'done'
 end
 
-local verdicts = {}
-for index, report in ipairs(call.reports) do verdicts[index] = deliver(unpack(report)) end
+local verdicts, next_argument = {}, 2
+for index, report in ipairs(call.reports) do
+    local parts = table.remove(report)
+    local outcome = {unpack(ARGV, next_argument, next_argument + parts - 1)}
+    next_argument = next_argument + parts
+    verdicts[index] = deliver(outcome, unpack(report))
+end
 return verdicts

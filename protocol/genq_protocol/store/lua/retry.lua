@@ -6,6 +6,6 @@ local status = job.status
 if status == 'failed' or status == 'canceled' then
     if is_full then return redis.error_reply(OUT_OF_MEMORY) end
     open(job)
-    enqueue(job, 'RPUSH')
+    enqueue(job, at_back)
 end
 return status

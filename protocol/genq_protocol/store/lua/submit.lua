@@ -17,9 +17,9 @@ end
 local any_new = false
 for _, new in ipairs(call.jobs) do
     local key = KEY.job .. new.id
-    if redis.call('EXISTS', key) == 0 then
+    if command('EXISTS', key) == 0 then
         any_new = true
-    elseif redis.call('HGET', key, 'genq_digest') ~= new.fields.genq_digest then
+    elseif command('HGET', key, 'genq_digest') ~= new.fields.genq_digest then
         return {new.id, {}}
     end
 end
@@ -29,17 +29,17 @@ if refused then return redis.error_reply(refused) end
 
 local seen, unserved = {}, {}
 for index, new in ipairs(call.jobs) do
-    if redis.call('EXISTS', KEY.job .. new.id) == 0 then
+    if command('EXISTS', KEY.job .. new.id) == 0 then
         local fields = {'data', ARGV[index + 1]}
         for name, value in pairs(new.fields) do
             fields[#fields + 1] = name
             fields[#fields + 1] = value
         end
-        redis.call('HSET', KEY.job .. new.id, unpack(fields))
-        redis.call('DEL', KEY.log .. new.id)  -- One left by RQ's own delete would shift the new job's seq.
+        command('HSET', KEY.job .. new.id, unpack(fields))
+        command('DEL', KEY.log .. new.id)  -- One left by RQ's own delete would shift the new job's seq.
         local job = load(new.id)
         open(job)
-        enqueue(job, 'RPUSH')
+        enqueue(job, at_back)
         if not seen[job.queue] and #live_workers(KEY.workers_of .. job.queue) == 0 then
             unserved[#unserved + 1] = job.queue
         end

@@ -4,13 +4,13 @@
 local SLICE, GONE = 1000, ''
 
 local key = KEY.queue .. call.queue
-local ids = redis.call('LRANGE', key, -(call.kept + SLICE), -(call.kept + 1))
+local ids = command('LRANGE', key, -(call.kept + SLICE), -(call.kept + 1))
 local gone = 0
 for index, id in ipairs(ids) do
     if redis.pcall('HGET', KEY.job .. id, 'status') ~= 'queued' then
-        redis.call('LSET', key, index - #ids - call.kept - 1, GONE)
+        command('LSET', key, index - #ids - call.kept - 1, GONE)
         gone = gone + 1
     end
 end
-if gone > 0 then redis.call('LREM', key, -gone, GONE) end
+if gone > 0 then command('LREM', key, -gone, GONE) end
 return #ids == SLICE and {call.kept + #ids - gone} or {}

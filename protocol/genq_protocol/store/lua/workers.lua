@@ -2,6 +2,6 @@
 
 local workers = {}
 for index, key in ipairs(live_workers(KEY.workers)) do
-    workers[index] = redis.call('HGET', key, 'genq_info')
+    workers[index] = command('HGET', key, 'genq_info')
 end
 return workers

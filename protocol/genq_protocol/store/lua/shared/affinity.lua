@@ -7,12 +7,12 @@ local AFFINITY_TTL = 600000
 local function place_of(job) return job.affinity:sub(1, 4) end
 
 local function note_served(job)
-    redis.call('HSET', KEY.affinity, place_of(job), job.affinity .. ' ' .. number(job.size) .. ' ' .. job.worker)
-    redis.call('PEXPIRE', KEY.affinity, AFFINITY_TTL)
+    command('HSET', KEY.affinity, place_of(job), job.affinity .. ' ' .. number(job.size) .. ' ' .. job.worker)
+    command('PEXPIRE', KEY.affinity, AFFINITY_TTL)
 end
 
 local function last_served(job)
-    local entry = job.affinity and redis.call('HGET', KEY.affinity, place_of(job)) or ''
+    local entry = job.affinity and command('HGET', KEY.affinity, place_of(job)) or ''
     local key, size, worker = entry:match('^(%S+) (%S+) (.+)$')
     if key == job.affinity then return worker, tonumber(size) end
 end
@@ -23,5 +23,5 @@ local function served_by(job)
 end
 
 local function forget_served(job)
-    if last_served(job) then redis.call('HDEL', KEY.affinity, place_of(job)) end
+    if last_served(job) then command('HDEL', KEY.affinity, place_of(job)) end
 end

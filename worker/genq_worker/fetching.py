@@ -1,0 +1,61 @@
+"""Fetches what is too large to come with a claim: a long request, and the log of a job that is being resumed."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+from genq.following import StoredLog
+from genq_protocol import JobFailed
+from genq_protocol.events import parse_event
+from genq_worker.assignment import Assignment
+from genq_worker.link import Link
+from genq_worker.transcript import Transcript
+
+_PAGE_BYTES = 2**20
+
+
+class Fetcher:
+    """One request and one page of a log are fetched at a time, which leaves connections for claims and reports."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._fetching_request = asyncio.Lock()
+        self._fetching_log = asyncio.Lock()
+
+    async def complete(self, assignment: Assignment) -> None:
+        """Returns early if the job is over. Raises `JobFailed` if its log is damaged."""
+        if not assignment.is_log_loaded:
+            await self._load_log(assignment)
+        if not assignment.claim.data:
+            data = await self._fetch(self._fetching_request, assignment, "request")
+            assignment.claim = assignment.claim._replace(data=data or b"")
+
+    async def _load_log(self, assignment: Assignment) -> None:
+        transcript, seq = Transcript(), assignment.claim.base
+        while seq < assignment.claim.last_seq:
+            page = {"first": seq + 1, "page_bytes": _PAGE_BYTES, "mark_bytes": 0}
+            if not (reply := await self._fetch(self._fetching_log, assignment, "read", **page)):
+                return
+            entries = StoredLog(*reply).entries
+            if not entries:  # Redis has lost writes. It will see that in the first report, and put the job back.
+                break
+            try:
+                await asyncio.to_thread(_read_into, transcript, entries)
+            except JobFailed:
+                assignment.resume_from(Transcript())
+                raise
+            seq += len(entries)
+        assignment.resume_from(transcript)
+
+    async def _fetch(self, lock: asyncio.Lock, assignment: Assignment, script: str, **arguments: Any) -> Any | None:
+        """Sits out an outage. None if the job is over."""
+        reply = None
+        while reply is None and not assignment.is_over:
+            async with lock:
+                reply = await self._link.attempt(script, id=assignment.id, **arguments)
+        return reply
+
+
+def _read_into(transcript: Transcript, entries: Iterable[bytes]) -> None:
+    for entry in entries:
+        transcript.add(parse_event(entry))

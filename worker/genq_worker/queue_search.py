@@ -1,0 +1,57 @@
+"""What a worker remembers of one queue between claims, so that jobs which it cannot take hold up no others."""
+
+import time
+from typing import Any
+
+from genq_engine import Engine
+from genq_protocol import Priority
+
+# While jobs are finishing briskly, the next in line soon fits, and the order of the queue is kept.
+_BLOCKED_SECONDS_BEFORE_PASSING = 0.5
+# A job that was passed over may become one to take, so the search starts again. A longer one does so less often.
+_ENTRIES_RECHECKED_PER_SECOND = 1000
+
+
+class QueueSearch:
+    """The first job that is too large for the worker's free room is *blocked*, and smaller jobs may pass it.
+
+    It cannot starve, because the engine keeps its place. It is claimed once the jobs that were running before it leave
+    enough room, and then those that passed it give way.
+    """
+
+    def __init__(self, engine: Engine, priority: Priority) -> None:
+        self._engine = engine
+        self._priority = priority
+        self._blocked_id = b""
+        self._blocked_arrival = 0
+        self._blocked_since: float | None = None
+        self._bookmark: dict[str, Any] | None = None  # The last entry that was passed over.
+        self._search_began = 0.0
+
+    def offer(self, promised_tokens: int) -> dict[str, Any]:
+        """Its part of an offer to the claim script. `promised_tokens` are kept for jobs not yet in the engine."""
+        now = time.monotonic()
+        offer: dict[str, Any] = {}
+        if self._blocked_since is not None:
+            room = self._engine.room(self._priority, self._blocked_arrival).cache_tokens - promised_tokens
+            offer["blocked"] = {"id": self._blocked_id.decode(), "cache_tokens": room}
+            offer["may_pass"] = now - self._blocked_since >= _BLOCKED_SECONDS_BEFORE_PASSING
+        if self._bookmark and now - self._search_began < 1 + self._bookmark["position"] / _ENTRIES_RECHECKED_PER_SECOND:
+            offer["bookmark"] = self._bookmark
+        else:
+            self._bookmark, self._search_began = None, now
+        return offer
+
+    def place_kept_for(self, job_id: bytes) -> int | None:
+        return self._blocked_arrival if job_id == self._blocked_id else None
+
+    def note_reply(self, blocked_id: bytes, bookmark: list[Any], claimed_ids: list[bytes]) -> None:
+        if bookmark:
+            position, job_id = bookmark
+            self._bookmark = {"position": position, "id": job_id.decode()}
+        if self._blocked_id in claimed_ids or not (blocked_id or claimed_ids):
+            self._blocked_id, self._blocked_since = b"", None
+        if blocked_id and blocked_id != self._blocked_id:
+            self._blocked_id = blocked_id
+            self._blocked_arrival = self._engine.keep_place()
+            self._blocked_since = self._blocked_since or time.monotonic()
