@@ -94,6 +94,11 @@ class Intake:
     def _catch_up(self, job: Job, progress: Progress) -> None:
         """Set the job at the point that it had reached, which for a new one is its start."""
         scored = progress.prompt_logprobs
+        if scored and not progress.token_ids and progress.prompt_tokens not in (None, job.prompt_tokens):
+            raise JobFailed(
+                "model_changed",
+                "This worker splits the prompt into other tokens than the one that began to score it. Retry the job.",
+            )
         # A job that has begun to write has scored its whole prompt, even if that was in other tokens than these.
         if job.sampling.prompt_logprobs is not None and not progress.token_ids:
             job.sequence.unscored = range(max(scored - 1, 0), job.prompt_tokens - 1)

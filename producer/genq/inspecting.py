@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from genq_protocol import PRIORITIES, JobNotFound, QueueInfo, Status, WorkerInfo
 from genq_protocol.request import JOB_ID
@@ -58,18 +59,22 @@ async def list_group(store: Store, group: str) -> list[str]:
 
 
 async def list_workers(store: Store) -> list[WorkerInfo]:
-    return sorted(map(WorkerInfo.model_validate_json, await store.run("workers")), key=lambda info: info.name)
+    workers = []
+    for info in await store.run("workers"):
+        with suppress(ValueError):  # One worker's damaged record must not hide the others.
+            workers.append(WorkerInfo.model_validate_json(info))
+    return sorted(workers, key=lambda worker: worker.name)
 
 
 async def served_models(store: Store) -> set[str]:
     """Those that have, or have lately had, a worker. Submitting to a name does not put it here."""
-    return {layout.parse_queue_name(name.decode())[0] for name in await store.run("served")}
+    return {layout.parse_queue_name(name.decode(errors="replace"))[0] for name in await store.run("served")}
 
 
 async def list_queues(store: Store) -> list[QueueInfo]:
     queues = []
     for name, queued, running, waited in await store.run("queues"):
-        model, priority = layout.parse_queue_name(name.decode())
+        model, priority = layout.parse_queue_name(name.decode(errors="replace"))
         if priority in PRIORITIES:
             queues.append(
                 QueueInfo(model=model, priority=priority, queued=queued, running=running, oldest_wait=waited / 1000)

@@ -109,13 +109,14 @@ class Submitter:
 
     async def _persist(self, *blobs: bytes, **arguments: Any) -> Any:
         """A call whose reply was lost may have run. Its jobs keep their ids, so asking again makes no second one."""
-        give_up = time.monotonic() + SUBMIT_PATIENCE
+        give_up = 0.0
         tries = 0
         while True:
             tries += 1
             try:
                 return await self._store.run("submit", *blobs, **arguments)
             except RedisUnavailable as error:
+                give_up = give_up or time.monotonic() + SUBMIT_PATIENCE  # A large call may have taken long to fail.
                 is_an_outage = time.monotonic() < give_up if self._store.ever_reached else tries == 1
                 if isinstance(error, RedisRefused) or self._store.closed or not is_an_outage:
                     raise (error if tries == 1 else RedisUnavailable(str(error))) from None  # An earlier may have run.

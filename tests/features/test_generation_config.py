@@ -86,6 +86,11 @@ def test_greedy_output_is_transformers_with_drafts_and_across_a_resume(configure
         assert outcome.token_ids == expected[job_id if isinstance(job_id, int) else 0 :], job_id
 
 
+def test_a_forced_eos_is_reported_as_the_length_limit(configured):
+    outcome = generate(load(configured(forced_eos_token_id=EOS)), PROMPT, GREEDY)
+    assert (outcome.token_ids[-1], outcome.ending) == (EOS, "length")
+
+
 def test_a_forced_first_token_follows_a_prompt_of_one_token_only(configured):
     free = by_transformers(configured(forced_bos_token_id=65), [BOS])
     model = configured(forced_bos_token_id=65, begin_suppress_tokens=free[:2])

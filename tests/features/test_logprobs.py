@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from genq_engine import Progress, hardware
-from genq_protocol import Sampling
+from genq_protocol import JobFailed, Sampling
 from tests.support.engines import add, drain, generate, greedy, load, random_ids
 from tests.support.models import VOCAB_SIZE, Truth, save_tiny
 
@@ -88,3 +88,10 @@ def test_a_job_that_scored_its_prompt_in_fewer_tokens_writes_on_and_scores_no_mo
     add(engine, "job", prompt, greedy(6, prompt_logprobs=0), Progress(expected[:2], prompt_logprobs=25))
     outcome = drain(engine)["job"]
     assert (outcome.token_ids, outcome.prompt_logprobs) == (expected[2:], [])
+
+
+def test_a_prompt_that_was_half_scored_in_other_tokens_fails_and_is_not_misaligned(tiny):
+    engine, scoring = load(tiny), greedy(1, prompt_logprobs=0)
+    add(engine, "same", random_ids(30), scoring, Progress(prompt_logprobs=9, prompt_tokens=30))
+    with pytest.raises(JobFailed, match="other tokens"):
+        add(engine, "other", random_ids(30), scoring, Progress(prompt_logprobs=9, prompt_tokens=31))

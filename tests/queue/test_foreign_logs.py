@@ -102,3 +102,13 @@ def test_an_ended_job_whose_log_has_lost_its_end_says_so(client, redis, damage):
         with pytest.raises(JobFailed, match="no longer holds") as failure:
             read()
         assert failure.value.code == "log_lost"
+
+
+@pytest.mark.parametrize("damaged", [b"\xff", "{}"])
+def test_one_workers_damaged_record_hides_no_other_and_stops_no_submit(client, fleet, redis, damaged):
+    worker = fleet.start()
+    eventually(client.workers)
+    redis.hset("rq:worker:damaged", "genq_info", damaged)
+    redis.sadd("rq:workers", "rq:worker:damaged")
+    assert [info.name for info in client.workers()] == [worker.name]
+    assert client.submit("a", model="unserved").status() == "queued"

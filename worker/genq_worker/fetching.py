@@ -1,17 +1,14 @@
 """Fetches what is too large to come with a claim: a long request, and the log of a job that is being resumed."""
 
 import asyncio
-from collections.abc import Iterable
 from typing import Any
 
 from genq.following import StoredLog
+from genq.parsing import parse_gently
 from genq_protocol import JobFailed
-from genq_protocol.events import parse_event
 from genq_worker.assignment import Assignment
 from genq_worker.link import Link
 from genq_worker.transcript import Transcript
-
-_PAGE_BYTES = 2**20
 
 
 class Fetcher:
@@ -33,14 +30,14 @@ class Fetcher:
     async def _load_log(self, assignment: Assignment) -> None:
         transcript, seq = Transcript(), assignment.claim.base
         while seq < assignment.claim.last_seq:
-            page = {"first": seq + 1, "page_bytes": _PAGE_BYTES, "mark_bytes": 0}
-            if not (reply := await self._fetch(self._fetching_log, assignment, "read", **page)):
+            if not (reply := await self._fetch(self._fetching_log, assignment, "read", first=seq + 1)):
                 return
             entries = StoredLog(*reply).entries
             if not entries:  # Redis has lost writes. It will see that in the first report, and put the job back.
                 break
             try:
-                await asyncio.to_thread(_read_into, transcript, entries)
+                for entry in entries:
+                    transcript.add(await parse_gently(entry))
             except JobFailed:
                 assignment.resume_from(Transcript())
                 raise
@@ -54,8 +51,3 @@ class Fetcher:
             async with lock:
                 reply = await self._link.attempt(script, id=assignment.id, **arguments)
         return reply
-
-
-def _read_into(transcript: Transcript, entries: Iterable[bytes]) -> None:
-    for entry in entries:
-        transcript.add(parse_event(entry))

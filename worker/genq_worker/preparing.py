@@ -9,6 +9,7 @@ from typing import TypeVar
 from structlog.typing import FilteringBoundLogger
 
 from genq_engine import Engine, Job, is_device_error
+from genq_engine.replying import needs_grammar
 from genq_protocol import JobFailed, Request
 from genq_protocol.store import records
 from genq_worker.assignment import Assignment
@@ -48,7 +49,7 @@ class Preparer:
         if not (assignment.is_log_loaded and assignment.claim.data and records.is_small(assignment.claim.data)):
             return None
         request = self._read(assignment)
-        is_slow = request.sampling.constraint or request.must_call or request.image_count
+        is_slow = needs_grammar(request) or request.image_count
         return None if is_slow else self._prepare(request, assignment)
 
     def _read(self, assignment: Assignment) -> Request:

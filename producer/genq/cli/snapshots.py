@@ -3,10 +3,8 @@
 from typing import Any
 
 from genq.async_client import AsyncClient
-from genq.following import StoredLog
-from genq.inspecting import not_found
+from genq.following import read_so_far
 from genq_protocol import End, Prefill
-from genq_protocol.events import parse_event
 from genq_protocol.result import last_start, sampled_ids
 from genq_protocol.store import layout
 
@@ -15,11 +13,8 @@ Snapshot = dict[str, Any]
 
 async def of_job(client: AsyncClient, job_id: str) -> Snapshot:
     status = await client.handle(job_id).status()  # Before the log, so that a job that has ended has its ending.
-    if not (reply := await client.store.run("read", id=job_id, first=0)):
-        raise not_found(job_id)
-    stored = StoredLog(*reply)
-    model, priority = layout.parse_queue_name(stored.queue.decode())
-    log = [parse_event(entry) for entry in stored.entries]
+    queue, log = await read_so_far(client.store, job_id)
+    model, priority = layout.parse_queue_name(queue)
     started, written = last_start(log), len(sampled_ids(log))
     read = next((event.done for event in reversed(log) if isinstance(event, Prefill)), 0)
     end = log[-1] if status not in ("queued", "running") and log and isinstance(log[-1], End) else None

@@ -4,7 +4,7 @@
 --   its request if it ended without ever starting,
 --   the first `call.mark_bytes` of the event before the page, which show a reader that the log is still the same }
 
-local PAGE_BYTES = call.first > 0 and 256 * 1024 or math.huge  -- Seq 0 asks for the whole log.
+local PAGE_BYTES = 256 * 1024
 local SHORT_EVENT = 1024
 local SHORT_EVENTS_AT_ONCE = 128
 
@@ -18,7 +18,7 @@ end
 local function read_page(key, index, length)
     local events, room, count = {}, PAGE_BYTES, 1
     while index < length and room > 0 do
-        for _, event in ipairs(redis.call('LRANGE', key, index, index + count - 1)) do
+        for _, event in ipairs(command('LRANGE', key, index, index + count - 1)) do
             if room <= 0 then break end
             events[#events + 1] = event
             room = room - #event
@@ -32,12 +32,11 @@ end
 local job = settle(call.id)
 if not job then return nil end
 local key, base = KEY.log .. job.id, number(job.base)
-local length = redis.pcall('LLEN', key)
-if type(length) ~= 'number' then length = 0 end  -- The key holds something else, so the log is lost.
+local length = command('LLEN', key)
 local index = math.max(0, call.first - base - 1)
 
 local events = (job.ended or not call.only_if_ended) and read_page(key, index, length) or {}
-local request = job.ended and length == 1 and redis.call('HGET', job.key, 'data') or ''
+local request = job.ended and length == 1 and command('HGET', job.key, 'data') or ''
 local has_mark = call.mark_bytes and index > 0 and index <= length
-local mark = has_mark and redis.call('LINDEX', key, index - 1):sub(1, call.mark_bytes) or ''
+local mark = has_mark and command('LINDEX', key, index - 1):sub(1, call.mark_bytes) or ''
 return {base, job.ended and 1 or 0, events, base + length, job.queue, request, mark}
