@@ -54,10 +54,8 @@ class Prompter:
 def _template_variables(request: Request) -> dict[str, Any]:
     """A field of the request beats the same name in `chat_template_kwargs`."""
     variables = dict(request.chat_template_kwargs or {})
-    if request.think is not None:
-        variables["enable_thinking"] = request.think
+    if request.wants_thought is not None:  # Many templates have this switch and no levels of effort.
+        variables["enable_thinking"] = request.wants_thought
     if request.reasoning_effort:
         variables["reasoning_effort"] = request.reasoning_effort
-        # Many templates have a switch and no levels.
-        variables.setdefault("enable_thinking", request.reasoning_effort not in ("none", "minimal"))
     return variables

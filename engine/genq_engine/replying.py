@@ -2,7 +2,6 @@
 
 from genq_engine.chat.reply import Reply
 from genq_engine.chat.response_templates import TAG
-from genq_engine.chat.tool_calls import is_strict
 from genq_engine.constraints.constraint import Constraint, Reader
 from genq_engine.models.checkpoint import Checkpoint
 from genq_engine.prompting import Prompted
@@ -12,6 +11,7 @@ from genq_engine.text.output import Output
 from genq_engine.text.stop_strings import StopStrings
 from genq_engine.text.unknown_thought import UnknownThought
 from genq_protocol import JobFailed, Request, Sampling
+from genq_protocol.tools import is_strict
 
 
 def needs_grammar(request: Request) -> bool:
@@ -54,7 +54,7 @@ class Replier:
         if chat_text is None or not (self._format.has_markers or request.offered_tools):
             return None
         reply = Reply(self._format, chat_text, request.callable_tools, bool(request.sampling.constraint))
-        if request.think is False and reply.is_thinking:
+        if request.wants_thought is False and request.reasoning_effort != "minimal" and reply.is_thinking:
             raise JobFailed("unsupported", "This model's chat template cannot turn thinking off. Leave out think.")
         return reply
 

@@ -7,7 +7,6 @@ from pydantic import Field, TypeAdapter, ValidationError, ValidatorFunctionWrapH
 
 from genq_protocol.errors import JobFailed
 from genq_protocol.logprobs import Logprob as Logprob
-from genq_protocol.logprobs import TopLogprob as TopLogprob
 from genq_protocol.sampling import Sampling
 from genq_protocol.schema import Output
 from genq_protocol.tools import ToolCall

@@ -105,6 +105,14 @@ class Request(Input):
         return len(images_in(as_chat(self.messages) + as_chat(self.sampling.negative_prompt)))
 
     @property
+    def wants_thought(self) -> bool | None:
+        """What `think`, or else `chat_template_kwargs`, or else `reasoning_effort` asks for. None if none says."""
+        switch = (self.chat_template_kwargs or {}).get("enable_thinking") if self.think is None else self.think
+        if switch is None and self.reasoning_effort:
+            return self.reasoning_effort not in ("none", "minimal")
+        return None if switch is None else bool(switch)
+
+    @property
     def must_call(self) -> bool:
         if isinstance(self.tool_choice, AllowedTools):
             return self.tool_choice.allowed_tools.mode == "required"

@@ -24,7 +24,13 @@ _SAY_INSTEAD = {
     "guidance_scale": ("cfg_scale",),
     "typical_p": ("typ_p",),
     "one job for each answer, through submit_many": ("n", "best_of"),
-    "it as a keyword of submit, beside sampling": ("think", "tools", "tool_choice"),
+    "it as a keyword of submit, beside sampling": (
+        "think",
+        "reasoning_effort",
+        "chat_template_kwargs",
+        "tools",
+        "tool_choice",
+    ),
 }
 _OURS_FOR = {name: ours for ours, theirs in _SAY_INSTEAD.items() for name in theirs}
 

@@ -40,6 +40,10 @@ def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
 Tool = Annotated[JsonObject, AfterValidator(_check_tool)]
 
 
+def is_strict(tool: dict[str, Any]) -> bool:
+    return tool["function"].get("strict") is True
+
+
 def tool_name(tool: Tool) -> str:
     return str(tool["function"]["name"])
 

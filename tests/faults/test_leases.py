@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from redis import Redis
@@ -13,6 +14,7 @@ from genq_protocol.store import Endpoint
 from tests.support.engines import PATIENCE, generate, load, random_ids, user
 from tests.support.fleet import MODEL, Fleet, eventually
 from tests.support.proxy import Proxy
+from tests.support.servers import Pair
 
 on_fakeredis = pytest.mark.parametrize("endpoint", ["fakeredis"], indirect=True)
 
@@ -132,3 +134,17 @@ def test_a_large_log_is_resumed_and_summed_up_without_keeping_its_scores_as_obje
     assert result.token_ids == generate(load(tiny), prompt, sampling).token_ids
     with Redis.from_url(redis_url) as connection:
         assert Job.fetch(job.id, connection, JSONSerializer).return_value() == result.model_dump(mode="json")
+
+
+def test_a_worker_that_finishes_loading_during_a_failover_waits_for_the_new_primary(redis_program, tiny):
+    with (
+        Pair(redis_program) as pair,
+        Fleet(Endpoint.from_url(pair.url), tiny) as fleet,
+        ThreadPoolExecutor() as threads,
+    ):
+        pair.swap_roles()
+        starting = threads.submit(fleet.start, writes="abc", saw_primary=True)
+        eventually(lambda: pair.proxy.accepted >= 2 or starting.done())
+        pair.move_address()
+        with Client(pair.url, model=MODEL) as client:
+            assert client.submit("a").result(PATIENCE).worker == starting.result().name

@@ -13,7 +13,7 @@ from genq_protocol import JobFailed, Request, Sampling
 from tests.engine.test_text import sentencepiece
 from tests.support.chats import TOOLS
 from tests.support.engines import add, drain, generate, load, script, user
-from tests.support.models import END_OF_TURN, EOS, SMOL, TEMPLATE, save_tiny
+from tests.support.models import BOS, END_OF_TURN, EOS, SMOL, TEMPLATE, save_tiny
 
 
 class Pet(BaseModel):
@@ -206,6 +206,8 @@ def test_with_tools_and_a_schema_the_model_may_call_or_answer(chat_models, style
 @pytest.mark.parametrize(
     ("sampling", "reason"),
     [
+        ({"json_schema": {"pattern": "(?=a)"}}, "(?s)look-around.*lenient"),
+        ({"grammar": "start: T0\n" + "".join(f'T{n}: T{n + 1} "a"\n' for n in range(2001))}, "2000 terminals"),
         ({"regex": "a(b"}, "unclosed group"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "root ::= ("}, "grammar"),
@@ -243,3 +245,27 @@ def test_an_id_outside_the_vocabulary_fails_before_the_device_sees_it(engine, fi
     sampling = {field: {bad: 1} if field == "logit_bias" else [1, bad], "guidance_scale": 2}
     with pytest.raises(JobFailed, match=f"{bad} in {field}"):
         engine.prepare("job", Request(prompt="x", sampling=sampling))
+
+
+def test_a_gbnf_grammar_can_name_the_models_tokens(engine):
+    outcome = generate(engine, "x", Sampling(grammar='root ::= "a" <s> !<s> "b"', logit_bias={ord("z"): 100}))
+    assert outcome.token_ids == [ord("a"), BOS, *b"zb"]
+
+
+def chain(link, last, length):
+    return "".join(link.format(number, number + 1) for number in range(length)) + last.format(length)
+
+
+REFERENCES = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(7500)} | {"7500": {"type": "null"}}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "expected"),
+    [
+        ({"grammar": "start: r0\n" + chain('r{}: "a" r{}\n', 'r{}: "b"', 13_000)}, "aaaa"),
+        ({"json_schema": {"$ref": "#/$defs/0", "$defs": REFERENCES}}, "null"),
+    ],
+    ids=["rules", "references"],
+)
+def test_a_very_deep_grammar_does_not_overflow_the_stack(engine, constraint, expected):
+    assert generate(engine, "x", Sampling(max_tokens=4, **constraint)).text.startswith(expected)

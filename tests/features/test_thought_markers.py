@@ -18,10 +18,9 @@ PLAIN = template("", thought="")
 def parse(chat_template, special, written, model_type="llama"):
     tokenizer = byte_tokenizer(chat_template)
     tokenizer.add_tokens(special, special_tokens=True)
-    tokenizer.model_type = model_type
     rendering = ChatTemplate(tokenizer, takes_parts=False)
     prompt = rendering.render([Message(role="user", content="Hi")])
-    reply = Reply(find_format(tokenizer, rendering, ["<eot>"]), prompt, [])
+    reply = Reply(find_format(tokenizer, rendering, ["<eot>"], model_type), prompt, [])
     pieces = [piece for character in written for piece in reply.push(character)] + reply.finish(True)
     outcome = Outcome([Update("job", pieces=pieces)])
     return outcome.reasoning, outcome.text

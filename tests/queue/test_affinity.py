@@ -6,7 +6,7 @@ import pytest
 
 from genq import Request
 from genq_engine import Room
-from genq_protocol.store import Store, records
+from genq_protocol.store import records, scripts
 from tests.support.engines import PATIENCE, load, user
 from tests.support.fleet import eventually
 
@@ -30,8 +30,8 @@ def test_the_key_is_shared_by_a_conversations_turns_and_by_nothing_else():
 @pytest.fixture
 def patient(monkeypatch):
     """Jobs wait for their cache for as long as a test lasts, so that no outcome depends on the clock."""
-    source = Store._source
-    monkeypatch.setattr(Store, "_source", lambda *given: source(*given).replace("WAIT = 40", "WAIT = 10 ^ 9"))
+    source = scripts.source
+    monkeypatch.setattr(scripts, "source", lambda *given: source(*given).replace("WAIT = 40", "WAIT = 10 ^ 9"))
 
 
 def prompt(conversation, turn=0):

@@ -19,7 +19,7 @@ class Prompts:
         checkpoint = SimpleNamespace(
             tokenizer=tokenizer,
             template=template,
-            reply_format=find_format(tokenizer, template, ["</s>", "<eot>"]),
+            reply_format=find_format(tokenizer, template, ["</s>", "<eot>"], "llama"),
             eos_ids=frozenset([tokenizer.eos_token_id]),
             images=None,
         )

@@ -7,13 +7,13 @@ from genq_protocol import RedisUnavailable
 
 def check_redis(label: str, info: bytes) -> str | None:
     """Judge what server.lua returned. Raises `RedisUnavailable` with the fix, or returns a lesser doubt."""
-    said = dict(re.findall(r"^(\w+):(\S+)", info.decode(errors="replace"), re.MULTILINE))
+    said = _fields(info)
     if said.get("cluster_enabled") == "1":
         raise RedisUnavailable(
             f"Redis at {label} is a Redis Cluster, where a job cannot be moved in one atomic step. "
             "Use a single server, with cluster-enabled no."
         )
-    if said.get("role") == "slave":
+    if is_replica(info):
         raise RedisUnavailable(f"Redis at {label} is a replica. Use its primary.")
     if (policy := said.get("maxmemory_policy")) not in (None, "noeviction"):
         raise RedisUnavailable(
@@ -23,3 +23,11 @@ def check_redis(label: str, info: bytes) -> str | None:
     if not policy:
         return "It does not answer INFO. Give the user +info, or make sure that its maxmemory-policy is noeviction."
     return "It has appendonly off, so a restart of Redis loses jobs." if said.get("aof_enabled") == "0" else None
+
+
+def is_replica(info: bytes) -> bool:
+    return _fields(info).get("role") == "slave"
+
+
+def _fields(info: bytes) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+):(\S+)", info.decode(errors="replace"), re.MULTILINE))

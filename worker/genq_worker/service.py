@@ -13,7 +13,7 @@ from genq_worker.fetching import Fetcher
 from genq_worker.health import Health
 from genq_worker.link import Link
 from genq_worker.presence import Presence
-from genq_worker.redis_check import check_redis
+from genq_worker.redis_check import check_redis, is_replica
 from genq_worker.reporter import Reporter
 from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
@@ -69,8 +69,11 @@ class Worker:
     async def _register(self) -> bool:
         """Redis may be away by the time that the model has loaded, and is waited for. False if told to stop first."""
         while not self._stop_requested.is_set():
-            if (info := await self._link.attempt("server")) is not None:
-                check_redis(self._store.label, info)
+            if (info := await self._link.attempt_promptly("server")) is not None:
+                # In a failover the heartbeat is refused, which moves the connection on to the new primary.
+                is_failing_over = self.settings.saw_primary and is_replica(info)
+                if not is_failing_over:
+                    check_redis(self._store.label, info)
                 if await self._link.attempt_promptly("heartbeat", **self._presence.heartbeat()):
                     return True
         return False

@@ -19,6 +19,7 @@ class WorkerSettings:
     model: str  # The name that producers ask for.
     name: str = field(default_factory=_new_name)
     affinity: bool = True  # Whether a conversation's next turn waits a moment for this worker.
+    saw_primary: bool = False  # Whether Redis was a primary before the model loaded. If so, a replica is waited out.
     lease: float = 4.0  # Seconds of silence after which its jobs go to another worker.
     grace: float = 25.0  # Seconds that running jobs get to finish once it is told to stop.
     step_timeout: float = 300.0  # Seconds after which one step counts as stuck, and no longer as slow.

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from genq_engine.chat.tool_calls import is_strict
 from genq_engine.constraints.schemas import enforceable
 from genq_engine.constraints.subschemas import Schema, assertions, resolved
-from genq_protocol.tools import Tool
+from genq_protocol.tools import Tool, is_strict
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _EVERY_TYPE = ["string", "number", "boolean", "null", "array", "object"]

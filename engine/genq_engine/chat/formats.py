@@ -9,14 +9,13 @@ from typing import Any
 from genq_engine.chat import harmony, probes
 from genq_engine.chat import response_templates as known
 from genq_engine.chat.argument_types import typed_for_parser
-from genq_engine.chat.call_shapes import CallShape as CallShape
-from genq_engine.chat.call_shapes import PairSyntax, ReadBack, learn_shape
+from genq_engine.chat.call_shapes import CallShape, PairSyntax, ReadBack, learn_shape
 from genq_engine.chat.regions import RegionParser
 from genq_engine.chat.response_templates import CONTENT, TOOL_CALLS, mentions
 from genq_engine.chat.template import REASONING_NAMES, ChatTemplate
 from genq_engine.chat.thoughts import UnknownMarkers, find_thoughts, find_unknown_markers
-from genq_engine.chat.tool_calls import is_strict, read_calls
-from genq_protocol.tools import Tool
+from genq_engine.chat.tool_calls import read_calls
+from genq_protocol.tools import Tool, is_strict
 
 _HERMES_SHAPE = CallShape('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", repeats=True)
 _GEMMA4_PAIRS = PairSyntax(':<|"|>', '<|"|>', ":", ",", without_arguments="{}<tool_call|>")
@@ -130,11 +129,11 @@ class ReplyFormat:
         return None
 
 
-def find_format(tokenizer: Any, template: ChatTemplate, end_texts: Sequence[str]) -> ReplyFormat:
+def find_format(tokenizer: Any, template: ChatTemplate, end_texts: Sequence[str], model_type: str) -> ReplyFormat:
     """The checkpoint's own, else one made from what its chat template writes and from its tokenizer's markers."""
     probing = probes.Probes(template, end_texts)
     calling_turn = probing.calling_turn(probes.ARGUMENTS)
-    found = ReplyFormat(_response_template(tokenizer, probing), end_texts)
+    found = ReplyFormat(_response_template(tokenizer, probing, model_type), end_texts)
     if found.is_harmony or getattr(tokenizer, "response_template", None):
         found = replace(found, call_shape=learn_shape(probing, found.read_back))
     else:
@@ -144,12 +143,12 @@ def find_format(tokenizer: Any, template: ChatTemplate, end_texts: Sequence[str]
     return replace(found, template_writes_calls=probes.NAME in calling_turn)
 
 
-def _response_template(tokenizer: Any, probing: probes.Probes) -> dict[str, Any]:
+def _response_template(tokenizer: Any, probing: probes.Probes, model_type: str) -> dict[str, Any]:
     """It has calls only if it is harmony's or the checkpoint's own."""
-    is_gpt_oss = getattr(tokenizer, "model_type", None) == "gpt_oss" and "<|channel|>" in tokenizer.get_added_vocab()
+    is_gpt_oss = model_type == "gpt_oss" and "<|channel|>" in tokenizer.get_added_vocab()
     if is_gpt_oss or "<|channel|>final" in str(tokenizer.chat_template):
         return harmony.RESPONSE_TEMPLATE  # A response template can list only some of the forms that a header takes.
-    thoughts = find_thoughts(tokenizer, probing)[: len(REASONING_NAMES)]
+    thoughts = find_thoughts(tokenizer, probing, model_type)[: len(REASONING_NAMES)]
     fields = {name: thought.field for name, thought in zip(REASONING_NAMES, thoughts, strict=False)}
     if not (own := getattr(tokenizer, "response_template", None)):
         return known.anchor(thoughts) | {"fields": {CONTENT: {}} | fields}

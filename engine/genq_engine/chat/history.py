@@ -4,7 +4,8 @@ import hashlib
 import json
 from itertools import takewhile
 
-from genq_engine.chat.formats import CallShape, ReplyFormat
+from genq_engine.chat.call_shapes import CallShape
+from genq_engine.chat.formats import ReplyFormat
 from genq_engine.chat.template import Chat
 from genq_protocol import Message, ToolCall
 from genq_protocol.prompts import images_in

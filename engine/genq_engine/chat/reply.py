@@ -7,10 +7,10 @@ from genq_engine.chat.formats import ReplyFormat
 from genq_engine.chat.regions import CallSoFar
 from genq_engine.chat.response_templates import CONTENT, TOOL_CALLS
 from genq_engine.chat.template import REASONING_NAMES
-from genq_engine.chat.tool_calls import is_strict, read_calls
+from genq_engine.chat.tool_calls import read_calls
 from genq_engine.text.pieces import Piece, Role, Text
 from genq_protocol import FailedCall
-from genq_protocol.tools import Tool, tool_name
+from genq_protocol.tools import Tool, is_strict, tool_name
 
 _Kind = Literal["reasoning", "content"]
 

@@ -25,13 +25,13 @@ class UnknownMarkers(NamedTuple):
     paired: frozenset[str] = frozenset()  # The openers that have a closer of the same name, and those closers.
 
 
-def find_thoughts(tokenizer: Any, probes: Probes) -> list[ThoughtMarkers]:
+def find_thoughts(tokenizer: Any, probes: Probes, model_type: str) -> list[ThoughtMarkers]:
     """The surest come first."""
     added = tokenizer.get_added_vocab().keys()
     template = str(tokenizer.chat_template)
     tags = {tag for tag in TAG.findall(template) if "'" not in tag and '"' not in tag}
     found = []
-    if str(getattr(tokenizer, "model_type", "")).startswith("gemma4") or _GEMMA4.closer in tags | added:
+    if model_type.startswith("gemma4") or _GEMMA4.closer in tags | added:
         found.append(_GEMMA4)
     if THINK in template or THINK in added:
         found.append(THINK_TAGS)

@@ -10,14 +10,9 @@ from pydantic import ValidationError
 
 from genq_protocol import ToolCall
 from genq_protocol.errors import describe
-from genq_protocol.tools import Tool
 
 _ID_LENGTH = 9  # Mistral's templates take back no other form of id, and the rest take any.
 _DECODER = json.JSONDecoder(strict=False)  # Models write line breaks inside strings as they are.
-
-
-def is_strict(tool: Tool) -> bool:
-    return tool["function"].get("strict") is True
 
 
 def read_calls(closed_region: dict[str, Any], tool_names: Container[str]) -> list[ToolCall]:

@@ -8,9 +8,9 @@ import numpy as np
 from llguidance import LLMatcher
 
 from genq_engine.chat.reply import Reply
-from genq_engine.chat.tool_calls import is_strict
 from genq_engine.constraints.call_grammars import chosen_call_grammar, only_calls_grammar, shape_of
 from genq_engine.constraints.call_trigger import CallTrigger
+from genq_engine.constraints.deep_stack import on_deep_stack
 from genq_engine.constraints.grammars import LIMITS, answer_grammar
 from genq_engine.constraints.lark_writer import LarkWriter
 from genq_engine.constraints.leniency import leniency_hint
@@ -19,7 +19,7 @@ from genq_engine.text.detokenizer import Detokenizer
 from genq_engine.text.pieces import Piece, Role, Text
 from genq_engine.text.vocabulary import Vocabulary
 from genq_protocol import JobFailed, Request
-from genq_protocol.tools import tool_name
+from genq_protocol.tools import is_strict, tool_name
 
 _CALLS, _CHOSEN_CALL = "tools", "the strict tools"
 _OPENER, _GAP = "the opening of a thought", "the text after a thought"
@@ -101,7 +101,7 @@ class Constraint:
     def _compile_calls_and_thought(self, request: Request, reply: Reply) -> None:
         if request.callable_tools:
             self._compile(_CALLS, lambda: only_calls_grammar(request, reply.format, self._tokenizer))
-        may_think = reply.format.thought and request.think is not False
+        may_think = reply.format.thought and (reply.is_thinking or request.wants_thought is not False)
         if may_think and (reply.is_thinking or not reply.has_thought):
             if (opener := reply.format.thought_opener) is None:
                 raise JobFailed("unsupported", "This model cannot think before a constrained answer. Set think=False.")
@@ -114,7 +114,7 @@ class Constraint:
 
     def _compile(self, way: str, write: Callable[[], str]) -> None:
         try:
-            self._unbegun[way] = LLMatcher(self._tokenizer, write(), log_level=0, limits=LIMITS)
+            self._unbegun[way] = on_deep_stack(lambda: LLMatcher(self._tokenizer, write(), log_level=0, limits=LIMITS))
         except (ValueError, RecursionError) as error:
             raise _failure(way, str(error)) from error
         except (TypeError, AttributeError) as error:

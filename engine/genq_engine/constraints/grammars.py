@@ -16,6 +16,8 @@ LIMITS = LLParserLimits(verbose_errors=False, step_max_items=4_000_000)
 # With free whitespace a model can pad for ever. A schema may choose otherwise, under "x-guidance".
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LARK_START = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
+_LARK_TERMINAL = re.compile(r"^[ \t]*_?[A-Z][A-Z0-9_-]*[ \t]*:", re.MULTILINE)
+_MOST_TERMINALS = 2000  # A longer chain of terminals, each made from the next, takes llguidance minutes to compile.
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
@@ -26,4 +28,6 @@ def answer_grammar(sampling: Sampling, tokenizer: LLTokenizer | None = None) -> 
         return grammar_from("regex", sampling.regex)
     grammar = sampling.grammar or ""
     is_lark = _LARK_START.search(grammar) and not _GBNF_ROOT.search(grammar)
+    if is_lark and len(_LARK_TERMINAL.findall(grammar)) > _MOST_TERMINALS:
+        raise ValueError(f"it defines more than {_MOST_TERMINALS} terminals")
     return grammar if is_lark else gbnf_to_lark(grammar, tokenizer)

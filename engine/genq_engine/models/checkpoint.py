@@ -50,7 +50,6 @@ def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Che
     max_context = guards.context_limit(config, settings.max_context)
     weight_files = find_weights(files, config)
     tokenizer, tokenizer_identity = load_tokenizer(files, config.get_text_config().vocab_size)
-    tokenizer.model_type = config.model_type
 
     dtype = getattr(torch, settings.dtype) if settings.dtype else _default_dtype(config, device)
     sampled_dtype = torch.bfloat16 if spoils_samples(dtype, weight_files) else dtype
@@ -72,11 +71,12 @@ def load_checkpoint(settings: EngineSettings, device: torch.device) -> tuple[Che
     eos_ids = frozenset(token_id for token_id in ends if 0 <= token_id < vocab_size)
     vocabulary = Vocabulary(tokenizer, vocab_size, eos_ids)
     template = ChatTemplate(tokenizer, takes_parts=tower is not None)
+    end_texts = list(filter(None, map(vocabulary.text, eos_ids)))
     checkpoint = Checkpoint(
         tokenizer=tokenizer,
         vocabulary=vocabulary,
         template=template,
-        reply_format=find_format(tokenizer, template, list(filter(None, map(vocabulary.text, eos_ids)))),
+        reply_format=find_format(tokenizer, template, end_texts, config.model_type),
         images=ImageEncoder(tower) if tower else None,
         max_context=max_context,
         eos_ids=eos_ids,

@@ -10,7 +10,7 @@ from genq_engine.kernels import Kernels
 from genq_engine.kernels.transfer import upload_indices
 from genq_engine.sampling.edits import LARGEST
 from genq_engine.text.vocabulary import Vocabulary
-from genq_protocol.events import Logprob, TopLogprob
+from genq_protocol.logprobs import Logprob, TopLogprob
 
 
 class Scorer:

@@ -3,6 +3,7 @@
 import json
 
 from genq_protocol import Request, Result
+from genq_protocol.tools import is_strict
 
 _CAUSES = {"length": "max_tokens or the end of the context", "timeout": "its timeout"}
 _STOPPED = "a stop string or token"
@@ -10,7 +11,7 @@ _STOPPED = "a stop string or token"
 
 def why_incomplete(request: Request, result: Result) -> str | None:
     """None for an answer that is whole, or that was free to end anywhere."""
-    has_strict_tool = any(tool["function"].get("strict") for tool in request.callable_tools)
+    has_strict_tool = any(map(is_strict, request.callable_tools))
     if request.must_call or (has_strict_tool and result.failed_tool_calls):
         what = "tool call"
     elif request.sampling.constraint:

@@ -1,11 +1,11 @@
 """OpenAI's statuses and error bodies."""
 
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from genq_protocol import GenqError, JobConflict, JobFailed, JobNotFound, RedisUnavailable
-from genq_protocol.errors import describe, shortened
+from genq_protocol.errors import ErrorCode, describe, shortened
 
 # OpenAI's clients send a request again after a 5xx, so only what may go better next time gets one.
 _OUR_FAULT = {"non_finite_logits", "model_changed", "worker_lost", "log_lost", "internal_error"}
@@ -43,7 +43,8 @@ def as_api_error(error: Exception) -> ApiError:
         case JobFailed(code="prompt_too_long"):
             return ApiError(400, str(error), code="context_length_exceeded")
         case JobFailed():
-            return ApiError(500 if error.code in _OUR_FAULT else 400, str(error), code=error.code)
+            is_callers_fault = error.code in get_args(ErrorCode) and error.code not in _OUR_FAULT
+            return ApiError(400 if is_callers_fault else 500, str(error), code=error.code)
         case JobNotFound():
             return ApiError(404, str(error), code="job_not_found")
         case JobConflict():

@@ -69,6 +69,7 @@ def worker(
         affinity=affinity,
         grace=grace,
         step_timeout=step_timeout,
+        saw_primary=True,  # Or the check below stops the command.
     )
     log = make_logger().bind(worker=settings.name)
     if doubt := asyncio.run(_try_redis(endpoint)):  # Before the model, which may take minutes to load.
