@@ -107,6 +107,9 @@ class AsyncClient:
         """Queue jobs in order. Nothing is queued unless every request is valid and free of conflicts."""
         return [self.handle(job_id) for job_id in await self._submitter.submit(requests)]
 
+    async def _submit_large(self, requests: Iterable[Request]) -> list[AsyncJob]:
+        return [self.handle(job_id) for job_id in await self._submitter.submit(requests, in_thread=True)]
+
     def handle(self, job_id: str) -> AsyncJob:
         """Like `job`, without checking that the job exists."""
         return AsyncJob(inspecting.checked_id(job_id), self.store)

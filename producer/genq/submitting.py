@@ -59,10 +59,11 @@ class Submitter:
         self._default_model = default_model
         self._warned_of: set[str] = set()
 
-    async def submit(self, requests: Iterable[Request]) -> list[str]:
+    async def submit(self, requests: Iterable[Request], in_thread: bool = False) -> list[str]:
+        """`in_thread` is for large requests, which would stall the loop while they are checked and compressed."""
         jobs = []
         for request in requests:
-            jobs.append(self._encode(Request.model_validate(request)))
+            jobs.append(await asyncio.to_thread(self._encode, request) if in_thread else self._encode(request))
             if len(jobs) % _BATCH_JOBS == 0:
                 await asyncio.sleep(0)  # Let this client's streams move.
         digests: dict[str, str] = {}
@@ -87,6 +88,7 @@ class Submitter:
         return queued
 
     def _encode(self, request: Request) -> _NewJob:
+        request = Request.model_validate(request)
         model = request.model or self._default_model
         if not model or not isinstance(model, str):
             raise ValueError("model: give a name to the client or the request, or set GENQ_MODEL")

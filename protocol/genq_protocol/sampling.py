@@ -82,7 +82,10 @@ class Sampling(Input):
     grammar: _Grammar | None = Field(default=None, description="Answer within this Lark or GBNF grammar.")
 
     logit_bias: list[tuple[TokenId, _Bias]] = Field(
-        default=[], max_length=limits.MAX_TOKEN_IDS, description="Add to these tokens' logits; false bans one."
+        default=[],
+        max_length=limits.MAX_TOKEN_IDS,
+        fail_fast=True,
+        description="Add to these tokens' logits; false bans one.",
     )
 
     repeat_last_n: _Window | None = Field(default=None, description="Tokens that the penalties look back; -1 is all.")

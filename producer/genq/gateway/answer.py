@@ -49,7 +49,7 @@ class Answer(Response):
         log.info("%s %s after %.2f s", self._job_id, outcome, time.monotonic() - began)
 
     async def _whole(self, writer: Writer) -> str:
-        async with self._jobs.running(self._call.requests, self._job_id, name=self._id) as jobs:
+        async with self._jobs.running(self._call, self._job_id, name=self._id) as jobs:
             body = await gather_response(self._call, jobs, self._store, self._id)
         await writer.send_whole(200, body)
         return "answered 200"
@@ -62,7 +62,7 @@ class Answer(Response):
                 async for events in batches:
                     await writer.send_events([chunk for event in events for chunk in chunker.chunks(index, event)])
 
-        async with self._jobs.running(self._call.requests, self._job_id, name=self._id) as jobs:
+        async with self._jobs.running(self._call, self._job_id, name=self._id) as jobs:
             await first_of(all_of(starmap(relay, enumerate(jobs))), writer.keep_alive(self._keep_alive))
         await writer.end_events(chunker.closing_chunks())
         return "streamed"

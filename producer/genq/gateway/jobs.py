@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from genq import AsyncClient, AsyncJob, JobNotFound, RedisUnavailable, Request, cancelling, inspecting
+from genq import AsyncClient, AsyncJob, JobNotFound, RedisUnavailable, cancelling, inspecting
+from genq.openai_api import Call
 from genq.outages import outlast
 
 # Nobody can fetch a result later. This is for a reader that is slow, or is sitting out an outage.
 RESULT_TTL = 300
+_LARGE_BYTES = 2**17
 _LAST_OUTAGE = 3  # Seconds that a gateway which is stopping waits for Redis to come back.
 
 log = logging.getLogger(__name__)
@@ -23,12 +25,13 @@ class Jobs:
         self._cancelling = asyncio.Lock()
 
     @asynccontextmanager
-    async def running(self, requests: Sequence[Request], job_id: str, name: str) -> AsyncIterator[list[AsyncJob]]:
+    async def running(self, call: Call, job_id: str, name: str) -> AsyncIterator[list[AsyncJob]]:
         """Queue jobs, the first under `job_id`. Leaving by an exception, at any point, cancels them all."""
-        ids = [job_id, *(f"{job_id}-{index}" for index in range(1, len(requests)))]
+        ids = [job_id, *(f"{job_id}-{index}" for index in range(1, len(call.requests)))]
         shared = {"group": _group(name), "result_ttl": RESULT_TTL}
-        named = (each.model_copy(update=shared | {"job_id": id}) for each, id in zip(requests, ids, strict=True))
-        submit = asyncio.create_task(self._client.submit_many(named))
+        named = (each.model_copy(update=shared | {"job_id": id}) for each, id in zip(call.requests, ids, strict=True))
+        submit_many = self._client._submit_large if call.size > _LARGE_BYTES else self._client.submit_many
+        submit = asyncio.create_task(submit_many(named))
         unwanted = asyncio.get_running_loop().create_future()
         keeper = asyncio.create_task(self._keep(submit, unwanted))
         self._keepers.add(keeper)

@@ -34,6 +34,7 @@ class Call:
     model: str
     requests: list[Request]
     sent: frozenset[str]  # The names of the body's fields.
+    size: int  # Of all its requests together, as JSON.
 
     @property
     def is_chat(self) -> bool:
@@ -70,13 +71,14 @@ def parse_call(url: str, given: object, **defaults: Any) -> Call:
         shared = defaults | {name: passed_on.pop(name) for name in _JOB_FIELDS if name in passed_on}
         if not shared.get("model"):
             raise invalid("model", "give the name of a model")
-        requests = _requests(body, shared | {"cache_scope": cache_scope(body)}, read_sampling(body, passed_on))
+        requests, size = _requests(body, shared | {"cache_scope": cache_scope(body)}, read_sampling(body, passed_on))
     except ValidationError as error:
         raise body_error(error, given) from None
-    return Call(body, shared["model"], requests, sent_fields(given))
+    return Call(body, shared["model"], requests, sent_fields(given), size)
 
 
-def _requests(body: ChatBody | CompletionBody, shared: dict[str, Any], sampling: Sampling) -> list[Request]:
+def _requests(body: ChatBody | CompletionBody, shared: dict[str, Any], sampling: Sampling) -> tuple[list[Request], int]:
+    """A request for each choice, and their size together."""
     requests: list[Request] = []
     size = 0
     prompts = [_chat(body, shared, sampling)] if isinstance(body, ChatBody) else _completions(body, shared, sampling)
@@ -85,7 +87,7 @@ def _requests(body: ChatBody | CompletionBody, shared: dict[str, Any], sampling:
         if size > MAX_REQUEST_BYTES:  # Each choice is stored whole, so a small body can ask for a lot.
             raise ApiError(413, f"The choices' requests come to more than {MAX_REQUEST_BYTES} bytes together.")
         requests += (request.model_copy(update={"sampling": for_sample(request.sampling, i)}) for i in range(body.n))
-    return requests
+    return requests, size
 
 
 def _check_settings_fit(sampling: Sampling, choices: int) -> None:
