@@ -19,9 +19,15 @@ from tests.support.fleet import MODEL, eventually
 from tests.support.processes import Processes, send
 from tests.support.servers import Pair
 
-WORKERS, AT_ONCE, LEASE = 3, 60, 1.0
+AT_ONCE, LEASE = 60, 1.0
 TIMEOUT = 1.5 * LEASE  # Longer than the lease, as it is by default, and shorter than some stalls.
 FAULTS = ["kill", "freeze", "drain", "restart redis", "stall redis", "drop connections", "failover", "half-open"]
+
+# A fault strikes one worker at a time, so one of the two large workers is always there for a long job.
+SMALL = 768  # Tokens.
+LARGE_WORKERS = [{"kv_cache_tokens": 3072}] * 2
+SMALL_WORKERS = [{"kv_cache_tokens": SMALL}, {"kv_cache_tokens": 3072, "max_context": SMALL}]
+WORKERS = LARGE_WORKERS + SMALL_WORKERS
 
 THINK, END_THINK, CALL, END_CALL = range(259, 263)
 FEW = list("aboz€".encode())  # Repeats, half-written characters and half-matched stops are then common.
@@ -40,9 +46,11 @@ def make_requests(rng, count):
     for number in range(count):
         kind = rng.choice(KINDS)
         sampling = Sampling(**{"max_tokens": rng.randint(1, 80), "seed": number} | kind["sampling"])
+        # Some long prompts are too long for a small worker. Others fit, until their answers grow.
+        padding = rng.randint(SMALL - 120, SMALL) if rng.random() < 0.15 else rng.randrange(40)
         yield Request(
             **kind | {"sampling": sampling},
-            messages=user("x" * rng.randrange(40) + str(number)),
+            messages=user("x" * padding + str(number)),
             priority=rng.choice(["high", "normal", "normal", "low"]),
             job_id=f"job-{number}",
         )
@@ -70,7 +78,8 @@ class Chaos:
     async def run(self, requests, expected, faults):
         """The faults are spread evenly over the jobs, so that each one finds work in flight."""
         slots, every = asyncio.Semaphore(AT_ONCE), len(requests) / (faults + 1)
-        self._fleet = [await asyncio.to_thread(self._workers.start) for _ in range(WORKERS)]
+        self._fleet = [await asyncio.to_thread(self._workers.start, size) for size in WORKERS]
+        await asyncio.to_thread(self._wait_for_large_workers)
         plan = [FAULTS[n % len(FAULTS)] for n in range(faults)]
         self._rng.shuffle(plan)
         cancels = {r.job_id: self._rng.randint(0, 6) for r in requests if self._rng.random() < 0.1}
@@ -90,14 +99,15 @@ class Chaos:
     def _trouble(self, fault):
         rng, server = self._rng, self._servers.primary
         self.counts[fault] += 1
-        worker = self._fleet[place := rng.randrange(WORKERS)]
+        self._wait_for_large_workers()
+        worker = self._fleet[place := rng.randrange(len(WORKERS))]
         if fault == "freeze":
             send(worker, signal.SIGSTOP)
             time.sleep(rng.uniform(0.5, 2.5) * LEASE)
             send(worker, signal.SIGCONT)
         elif fault in ("kill", "drain"):
             worker.kill() if fault == "kill" else self._drain(worker)
-            self._fleet[place] = self._workers.start()
+            self._fleet[place] = self._workers.start(WORKERS[place])
         elif fault == "drop connections":
             for kind in ("normal", "pubsub"):
                 server.redis.client_kill_filter(_type=kind)
@@ -111,8 +121,15 @@ class Chaos:
             with server.down() if fault == "restart redis" else server.frozen():
                 time.sleep(rng.uniform(0, 2) * LEASE)
 
-    def _drain(self, worker):
+    def _wait_until_live(self, worker):
         eventually(lambda: self._servers.primary.redis.exists(f"rq:worker:{worker.name}"))
+
+    def _wait_for_large_workers(self):
+        for worker in self._fleet[: len(LARGE_WORKERS)]:
+            self._wait_until_live(worker)
+
+    def _drain(self, worker):
+        self._wait_until_live(worker)
         worker.terminate()
         worker.join(60)
         assert worker.exitcode == 0
@@ -147,13 +164,14 @@ class Chaos:
         self.counts["cancelled"] += result.finish_reason == "cancelled"
         self.counts["resumed"] += sum(event.type == "started" for event in events) > 1
         self.counts["outlived a crash"] += result.attempts > 1
+        self.counts["needed a large worker"] += result.usage.prompt_tokens + result.usage.completion_tokens > SMALL
 
 
 def run_chaos(program, checkpoint, seed, jobs, faults):
     """Raises if the promise is broken. Returns counts of what happened."""
     requests = list(make_requests(random.Random(seed), jobs))
     expected = undisturbed(checkpoint, requests)
-    engine = {"max_jobs": 16, "chunk_size": 64, "kv_cache_tokens": 3072, "speculation": True}
+    engine = {"max_jobs": 16, "chunk_size": 64, "speculation": True}
     with ExitStack() as stack:
         servers = stack.enter_context(Pair(program, "--appendonly", "yes", "--appendfsync", "always"))
         url = f"{servers.url}?socket_timeout={TIMEOUT}"

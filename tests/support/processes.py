@@ -48,16 +48,16 @@ def _work(url, checkpoint, step_seconds, engine_settings, settings):
 class Processes(ExitStack):
     def __init__(self, url, checkpoint, step_seconds=0.0, engine=None, **settings):
         super().__init__()
-        self._common = url, checkpoint, step_seconds, engine or {}
+        self._common = url, checkpoint, step_seconds
+        self._engine = engine or {}
         self._settings = {"model": MODEL, "lease": 1} | settings
         self.started = []
         self.callback(self._kill_all)
 
-    def start(self, **settings):
+    def start(self, engine=None, **settings):
         name = f"worker-{uuid.uuid4().hex[:8]}"
-        process = FORKS.Process(
-            target=_work, args=(*self._common, self._settings | settings | {"name": name}), name=name
-        )
+        arguments = *self._common, self._engine | (engine or {}), self._settings | settings | {"name": name}
+        process = FORKS.Process(target=_work, args=arguments, name=name)
         process.start()
         self.started.append(process)
         return process
