@@ -112,6 +112,8 @@ class Chaos:
             for kind in ("normal", "pubsub"):
                 server.redis.client_kill_filter(_type=kind)
         elif fault == "failover":
+            for each in self._fleet:  # One that starts against a replica refuses to run.
+                self._wait_until_live(each)
             self._servers.swap_roles()
             time.sleep(rng.uniform(0, 2) * LEASE)
             self._servers.move_address()
