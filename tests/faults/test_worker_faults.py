@@ -91,10 +91,12 @@ def test_a_second_signal_hands_jobs_back_at_the_front_in_order(client, server, w
 
 def test_a_rolling_restart_under_load_fails_no_job_and_spends_no_attempt(client, workers, undisturbed):
     fleet = [workers.start(grace=0, lease=4) for _ in range(2)]
-    jobs = client.submit_many([Request(prompt="Hi", sampling=LONG)] * 16)
+    jobs = []
     for _ in range(4):
         fleet.append(workers.start(grace=0, lease=4))
         eventually(lambda: len(client.workers()) == 3)
+        jobs += client.submit_many([Request(prompt="Hi", sampling=LONG)] * 6)
+        next(jobs[-1].text(idle_timeout=PATIENCE))
         fleet[0].terminate()
         fleet.pop(0).join(PATIENCE)
     assert {(job.result(PATIENCE).text, job.result().attempts) for job in jobs} == {(undisturbed, 1)}

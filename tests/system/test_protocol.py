@@ -10,7 +10,7 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 
 from genq_protocol.events import parse_event
-from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint, layout
+from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint
 from tests.support.engines import generate, greedy, load
 from tests.support.fleet import eventually
 from tests.support.models import SMOL
@@ -47,7 +47,7 @@ def test_the_pages_examples_stream_read_and_cancel(capsys, page):
 
 def test_such_a_job_is_like_any_other_to_workers_to_genq_and_to_rq(page, fleet, client, tiny, redis_url):
     job_id = page["submit"](ODD_NAME, {"prompt": "Hi", "sampling": greedy(9).model_dump(mode="json")}, "low")
-    assert page["redis"]("HGET", f"rq:job:{job_id}", "genq_format") == str(layout.FORMAT)
+    assert page["redis"]("HGET", f"rq:job:{job_id}", "genq_format") == "1"
     page["redis"]("HSET", f"rq:job:{job_id}", "genq_ttl", 60_000, "genq_size", 1)
     eventually(lambda: [(q.model, q.priority) for q in client.queues() if q.oldest_wait] == [(ODD_NAME, "low")])
     fleet.start(model=ODD_NAME)
