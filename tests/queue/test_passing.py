@@ -43,3 +43,41 @@ def test_a_job_is_found_behind_thousands_that_the_worker_passes_over(client, fle
     assert redis.lrange(QUEUE, 0, -1) == [job_id.encode() for job_id in ids]
     redis.hdel(f"rq:job:{ids[100]}", field[0])
     assert client.job(ids[100]).result(PATIENCE).text == "abc"
+
+
+def queue_for_other_workers(client, redis, count):
+    for job in client.submit_many([Request(prompt="a")] * count):
+        redis.hset(f"rq:job:{job.id}", "genq_format", layout.FORMAT + 1)
+
+
+@pytest.fixture
+def search_never_restarts(monkeypatch):
+    monkeypatch.setattr("genq_worker.queue_search._ENTRIES_RECHECKED_PER_SECOND", 0.001)
+
+
+@pytest.mark.usefixtures("search_never_restarts")
+def test_a_large_prompt_keeps_its_place_behind_jobs_for_other_workers(client, fleet, redis, tiny):
+    queue_for_other_workers(client, redis, 40)
+    worker = fleet.start(load(tiny, kv_cache_tokens=1024, chunk_size=1024), gated=True)
+    client.submit(random_ids(500), sampling=writing(2))
+    worker.gate.wait_until_held()
+    large = client.submit(random_ids(800), sampling=writing(1))
+    small = client.submit(random_ids(300), sampling=writing(600))
+    eventually(lambda: len(worker.engine.scheduler.jobs) == 2)
+    worker.gate.allow(2)
+    eventually(lambda: large.id in [job.id for job in worker.engine.scheduler.jobs])
+    worker.gate.allow(2)
+    assert (large.result(PATIENCE).finish_reason, small.status()) == ("length", "running")
+
+
+@pytest.mark.usefixtures("search_never_restarts")
+def test_jobs_that_were_passed_over_for_lack_of_room_are_taken_once_there_is_some(client, fleet, redis, monkeypatch):
+    queue_for_other_workers(client, redis, 40)
+    with_images = client.submit_many([Request(prompt="a")] * 40)
+    for job in with_images:
+        redis.hset(f"rq:job:{job.id}", "genq_images", 1)
+    monkeypatch.setattr("genq_worker.roster._MOST_ENCODING", 0)
+    fleet.start(writes="abc")
+    client.submit("a").result(PATIENCE)
+    monkeypatch.setattr("genq_worker.roster._MOST_ENCODING", 2)
+    assert {job.result(PATIENCE).text for job in with_images} == {"abc"}

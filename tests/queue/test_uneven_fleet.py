@@ -109,3 +109,10 @@ def test_it_does_not_wait_for_ever(client, fleet, tiny):
     fleet.start(load(tiny, max_context=64), wait_for_larger=0.2)
     with pytest.raises(JobFailed, match="already written"):
         job.result(PATIENCE)
+
+
+def test_a_queue_timeout_still_holds_after_a_small_worker_has_passed_the_job_on(client, fleet, tiny):
+    occupied(fleet, client, load(tiny, max_jobs=1))
+    fleet.start(load(tiny, max_context=64))
+    job = client.submit("a" * 99, queue_timeout=1)  # It is longer than its estimate.
+    assert job.result(PATIENCE).finish_reason == "timeout"

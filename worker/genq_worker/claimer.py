@@ -72,8 +72,8 @@ class Claimer:
         ask_again, entries, searches = reply or (False, [], [])
         claims = [Claim(*entry) for entry in entries]
         assignments = [Assignment(claim, execution, settings, self._place_kept_for(claim)) for claim in claims]
-        for priority, (blocked_id, bookmark) in zip(priorities, searches, strict=False):
-            self._searches[priority].note_reply(blocked_id, bookmark, [claim.id for claim in claims])
+        for priority, (blocked_id, bookmarks) in zip(priorities, searches, strict=False):
+            self._searches[priority].note_reply(blocked_id, bookmarks, [claim.id for claim in claims])
         if assignments:
             await self._roster.admit(assignments)
         return len(claims), bool(ask_again)

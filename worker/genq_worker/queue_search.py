@@ -8,7 +8,7 @@ from genq_protocol import Priority
 
 # While jobs are finishing briskly, the next in line soon fits, and the order of the queue is kept.
 _BLOCKED_SECONDS_BEFORE_PASSING = 0.5
-# A job that was passed over may become one to take, so the search starts again. A longer one does so less often.
+# A job that was passed over may become one to take, so the search starts again. A longer search, less often.
 _ENTRIES_RECHECKED_PER_SECOND = 1000
 
 
@@ -25,7 +25,7 @@ class QueueSearch:
         self._blocked_id = b""
         self._blocked_arrival = 0
         self._blocked_since: float | None = None
-        self._bookmark: dict[str, Any] | None = None  # The last entry that was passed over.
+        self._bookmarks: dict[str, dict[str, Any]] = {}  # The last entry passed over in each of claim.lua's stretches.
         self._search_began = 0.0
 
     def offer(self, promised_tokens: int) -> dict[str, Any]:
@@ -36,19 +36,18 @@ class QueueSearch:
             room = self._engine.room(self._priority, self._blocked_arrival).cache_tokens - promised_tokens
             offer["blocked"] = {"id": self._blocked_id.decode(), "cache_tokens": room}
             offer["may_pass"] = now - self._blocked_since >= _BLOCKED_SECONDS_BEFORE_PASSING
-        if self._bookmark and now - self._search_began < 1 + self._bookmark["position"] / _ENTRIES_RECHECKED_PER_SECOND:
-            offer["bookmark"] = self._bookmark
-        else:
-            self._bookmark, self._search_began = None, now
+        furthest = max((bookmark["position"] for bookmark in self._bookmarks.values()), default=0)
+        if not furthest or now - self._search_began >= 1 + furthest / _ENTRIES_RECHECKED_PER_SECOND:
+            self._bookmarks, self._search_began = {}, now
+        offer["bookmarks"] = self._bookmarks
         return offer
 
     def place_kept_for(self, job_id: bytes) -> int | None:
         return self._blocked_arrival if job_id == self._blocked_id else None
 
-    def note_reply(self, blocked_id: bytes, bookmark: list[Any], claimed_ids: list[bytes]) -> None:
-        if bookmark:
-            position, job_id = bookmark
-            self._bookmark = {"position": position, "id": job_id.decode()}
+    def note_reply(self, blocked_id: bytes, bookmarks: list[list[Any]], claimed_ids: list[bytes]) -> None:
+        for stretch, position, job_id in bookmarks:
+            self._bookmarks[stretch.decode()] = {"position": position, "id": job_id.decode()}
         if self._blocked_id in claimed_ids or not (blocked_id or claimed_ids):
             self._blocked_id, self._blocked_since = b"", None
         if blocked_id and blocked_id != self._blocked_id:

@@ -1,8 +1,11 @@
 -- Take jobs from the first of `call.offers` whose queue has any. An offer is a queue and the room for it.
--- Returns {1 if it is worth asking again in a moment, {claim, ...}, {how far the search got, for each offer tried}}.
+-- Returns {1 if it is worth asking again in a moment, {claim, ...}, {search, ...}}, with a search for each offer tried.
+-- A search is {the first job that did not fit or '', {{stretch, position, id}, ...}}.
 --
--- Jobs that this worker cannot take are passed over, however many there are. One call looks at the front of the queue,
--- and then goes on from `offer.bookmark`, which is where the last call stopped.
+-- Jobs that this worker cannot take are passed over, however many there are, so the search has to span many calls.
+-- It has two stretches: 'foreign', the jobs at the front that only other workers can run, and 'postponed', which begins
+-- at the first job that this worker may take later. A call looks at the start of each stretch, and then skips to its
+-- entry in `offer.bookmarks`, which is where the last call stopped.
 
 local LOOK_AHEAD = 500  -- Entries that one call will pass over or clear away.
 local COURTESY = 100  -- How long a new job is left for a less busy worker.
@@ -99,17 +102,24 @@ end
 local claims, ask_again = {}, false
 
 -- Returns whether the queue has nothing more for us, so that a less urgent one may be tried.
--- It notes in `search` the first job that is too large for the room that is free now, and the next bookmark.
+-- It notes in `search` the first job that is too large for the room that is free now, and the next bookmarks.
 local function fill(offer, search)
     local key = KEY.queue .. offer.queue
     if command('EXISTS', key) == 0 then return true end
     local share, fingerprints = survey(offer.queue)
     local position, has_its_share = 0, false
+    local stretch, passed = 'foreign', 0
 
     local function pass_over(id)
-        if position >= FRONT then search.bookmark = {position, id} end
+        passed = passed + 1
+        if passed > FRONT then search.bookmarks[stretch] = {stretch, position, id} end
         position = position + 1
-        if position == FRONT then position = math.max(position, position_after(key, offer.bookmark)) end
+        if passed == FRONT then position = math.max(position, position_after(key, offer.bookmarks[stretch])) end
+    end
+
+    local function postpone(id)
+        if stretch == 'foreign' then stretch, passed = 'postponed', 0 end
+        pass_over(id)
     end
 
     for _ = 1, LOOK_AHEAD do
@@ -121,24 +131,24 @@ local function fill(offer, search)
             command('LREM', key, 1, id)
         elseif number(job.format) > FORMAT or needs_other_weights(job, fingerprints) or needs_larger_worker(job) then
             pass_over(id)
-        elseif job.images and offer.with_images <= 0 then  -- It would only wait here, and the jobs behind need not.
-            pass_over(id)
+        elseif job.images and offer.with_images <= 0 then  -- The worker is still encoding other jobs' images.
+            postpone(id)
         elseif position < FRONT and awaits_its_cache(job) then
             ask_again = true
-            pass_over(id)
+            postpone(id)
         elseif #claims >= share and was_queued_within(job, COURTESY) and served_by(job) ~= call.worker then
             ask_again, has_its_share = true, true
             if position + 1 >= FRONT then return false end
-            pass_over(id)
+            postpone(id)
         else
             local tokens = expected_tokens(job)
-            -- The jobs that have passed a blocked job give way to it, so their room is its room too.
+            -- Jobs that passed a blocked job will be preempted for it, so the cache that they hold counts as free.
             local is_reserved = offer.blocked and offer.blocked.id == id
             local room = is_reserved and offer.blocked.cache_tokens or offer.cache_tokens
             if tokens > math.max(room, 0) and running + #claims > 0 then
                 search.blocked = search.blocked or id
                 if not offer.may_pass then return false end
-                pass_over(id)
+                postpone(id)
             elseif number(job.suspicion) >= call.suspect_at then  -- It comes by itself, to be run alone.
                 if #claims == 0 and call.can_try then claims[1] = take(job, true) end
                 return false
@@ -156,9 +166,11 @@ end
 
 local searches = {}
 for index, offer in ipairs(call.offers) do
-    local search = {}
+    local search = {bookmarks = {}}
     local is_exhausted = fill(offer, search)
-    searches[index] = {search.blocked or '', search.bookmark or {}}
+    local bookmarks = {}
+    for _, bookmark in pairs(search.bookmarks) do bookmarks[#bookmarks + 1] = bookmark end
+    searches[index] = {search.blocked or '', bookmarks}
     if not is_exhausted or #claims > 0 then break end
 end
 return {ask_again and 1 or 0, claims, searches}

@@ -3,7 +3,7 @@
 -- if it is too long for the worker, how many of the arguments from ARGV[2] on are its outcome for RQ}.
 -- Repeating a call is harmless. Returns 'ok', 'cancel', 'done', 'lost', 'full' or 'largest' for each report.
 
--- The place for a job that goes back to its queue without jumping ahead of those that were submitted before it.
+-- The first id in the queue that was submitted after this job. Going back in front of it, the job keeps its turn.
 local function first_submitted_after(job)
     local created = command('HGET', job.key, 'created_at') or ''  -- It orders the jobs of one millisecond.
     for _, id in ipairs(command('LRANGE', KEY.queue .. job.queue, 0, 500)) do
@@ -25,6 +25,8 @@ local function pass_to_larger_worker(job, needs)
     put_back(job, now, function(key)
         return next_id and command('LINSERT', key, 'BEFORE', next_id, job.id) or command('RPUSH', key, job.id)
     end)
+    local has_started = command('EXISTS', KEY.log .. job.id) == 1
+    if not has_started then start_queue_timeout(job) end
     return true
 end
 

@@ -17,8 +17,8 @@ local NUMBERS = {
     'submitted', 'queued', 'claimed', 'ended',
     'base',       -- the seq before the log's first event
     'crashes',    -- workers that died or fell silent with it
-    'suspicion',  -- those that it may have caused, since it last came through a trial
-    'missed_trials',  -- those that it was lost with before its trial could begin
+    'suspicion',  -- crashes that it may have caused, since it last came through a trial
+    'missed_trials',  -- crashes while it was waiting for its trial to begin
     'ran',        -- running time under earlier claims
     'needs_context', 'needs_cache',  -- the size of worker that it takes, once it has proved too long for one
     'waits_until',  -- it waits until then for a larger worker, even if none is live
@@ -79,7 +79,7 @@ end
 
 -- Sets of jobs are scored by when each member expires, and last as long as their last member.
 local function tidy(key)
-    if not starts_with(key, KEY.canceled) then  -- upkeep.lua has more to do with those.
+    if not starts_with(key, KEY.canceled) then  -- `settle_cancelled` must see those before they go.
         command('ZREMRANGEBYSCORE', key, '-inf', now / 1000)
     end
     local last = command('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
@@ -102,7 +102,7 @@ local function leave_registries(job)
     end
 end
 
--- Entries at the front of a queue that a claim may leave for other workers, so any of them may be one to take.
+-- Every claim looks at so many entries at the front of a queue, so a job that lands among them is announced.
 local FRONT = 32
 
 local function at_front(key, job) return command('LPUSH', key, job.id) end
@@ -134,6 +134,10 @@ local function dequeue(job)
     end
 end
 
+local function start_queue_timeout(job)
+    if job.patience then command('ZADD', KEY.deadlines, (job.submitted or now) + job.patience, job.id) end
+end
+
 -- Start a new run with an empty log, whose seq goes on from the old one.
 local function open(job)
     set(job, {base = last_seq(job), submitted = now})
@@ -148,7 +152,7 @@ local function open(job)
     end
     command('DEL', KEY.log .. job.id, KEY.cancel .. job.id, KEY.results .. job.id)
     if job.group then enter(KEY.group .. job.group, job, '+inf') end
-    if job.patience then command('ZADD', KEY.deadlines, now + job.patience, job.id) end
+    start_queue_timeout(job)
 end
 
 local function release(job)
@@ -167,7 +171,11 @@ local SHORTEST_TTL = 1000  -- RQ's lifetime of 0 means "at once". A reader that 
 local function lifetime(job)
     if job.ttl and job.ttl > 0 then return job.ttl end
     local seconds = job.result_ttl
-    if job.final == 'failed' then seconds = job.failure_ttl or seconds ~= 0 and seconds end
+    if job.final == 'failed' and job.failure_ttl then
+        seconds = job.failure_ttl
+    elseif job.final == 'failed' and seconds == 0 then  -- Whoever wants no result may still want to see an error.
+        seconds = nil
+    end
     if not seconds then return DEFAULT_TTL end
     if seconds >= 0 then return math.min(math.max(seconds * 1000, SHORTEST_TTL), LARGEST_NUMBER) end
 end
