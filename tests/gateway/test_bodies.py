@@ -23,6 +23,7 @@ SHAPE = {"type": "array"}
             {"n_predict": 3, "typ_p": 0.5, "n_probs": 2},
             {"sampling": {"max_tokens": 3, "typical_p": 0.5, "logprobs": 2}},
         ),
+        ({"tools": {}}, {}),
         ({"seed": -1, "n": 2}, {"sampling": {"seed": -1}}),
         ({"response_format": {"type": "json_object"}}, {"sampling": {"json_schema": {"type": "object"}}}),
         ({"response_format": {"type": "json_object", "schema": SHAPE}}, {"sampling": {"json_schema": SHAPE}}),
@@ -74,6 +75,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(url, given, param):
     assert (status, body["error"]["param"]) == (400, param) and param in body["error"]["message"]
 
 
+def test_token_ids_may_be_written_as_whole_floats():
+    assert parse_call(COMPLETIONS, {"prompt": [1.0, 2.0]}, model="m").requests[0].prompt == [1, 2]
+
+
 def test_the_size_limit_counts_every_sample():
     with pytest.raises(ApiError) as raised:
         parse_call(COMPLETIONS, {"prompt": "a" * 2**20, "n": 128}, model="m")
@@ -109,6 +114,11 @@ def said(content):
         (CHAT, {"min_tokens": 5, "max_completion_tokens": 2}, "min_tokens"),
         (COMPLETIONS, {"min_tokens": 17}, "min_tokens"),
         (COMPLETIONS, {"prompt": [1, -1]}, "prompt.1"),
+        (COMPLETIONS, {"prompt": [[1], [2, 3, -1]]}, "prompt.1.2"),
+        (COMPLETIONS, {"prompt": ["a", "b", ""]}, "prompt.2"),
+        (COMPLETIONS, {"prompt": ["a", 5]}, "prompt.1"),
+        (COMPLETIONS, {"prompt": ["a", "b"], "timeout": -1}, "timeout"),
+        (CHAT, {"messages": [{"role": "assistant", "content": [{"type": "tool_use"}]}]}, "messages.0.content.0"),
         (COMPLETIONS, {"prompt": [{"role": "user"}]}, "prompt"),
         (COMPLETIONS, {"echo": True, "logprobs": 21}, "logprobs"),
         (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "response_format"),

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from itertools import starmap
 
 from starlette.responses import Response
@@ -13,11 +13,12 @@ from starlette.types import Receive, Scope, Send
 from genq import AsyncJob
 from genq.following import stream_events
 from genq.gateway.jobs import Jobs
-from genq.gateway.replies import failure
+from genq.gateway.replies import failure, gateway_stopping
+from genq.gateway.request_body import Room
 from genq.gateway.tasks import all_of, first_of
 from genq.gateway.whole import gather_response
 from genq.gateway.writer import Writer
-from genq.openai_api import ApiError, Call
+from genq.openai_api import Call
 from genq.openai_api.chunks import Chunker
 from genq_protocol.store import Store
 
@@ -27,8 +28,9 @@ log = logging.getLogger(__name__)
 class Answer(Response):
     """Starlette's own responses choose a status before they start, and only its streams notice a disconnect."""
 
-    def __init__(self, call: Call, jobs: Jobs, store: Store, keep_alive: float) -> None:
+    def __init__(self, call: Call, room: Room, jobs: Jobs, store: Store, keep_alive: float) -> None:
         self._call = call
+        self._room = room
         self._jobs = jobs
         self._store = store
         self._keep_alive = keep_alive
@@ -42,27 +44,36 @@ class Answer(Response):
         try:
             outcome = await first_of(answer, _until_disconnect(receive))
         except asyncio.CancelledError:  # Only the server does this, when its grace is over.
-            stopping = ApiError(503, "The gateway is stopping. Ask again.", code="gateway_stopping")
-            outcome = await self._fail(writer, stopping)
+            outcome = await self._fail(writer, gateway_stopping())
         except Exception as error:
             outcome = await self._fail(writer, self._call.reworded(error))
+        finally:
+            if self._room.body:  # The rest is given back by the submit, which may outlast the call.
+                self._room.body.release()
         log.info("%s %s after %.2f s", self._job_id, outcome, time.monotonic() - began)
 
+    def _running(self) -> AbstractAsyncContextManager[list[AsyncJob]]:
+        return self._jobs.running(self._call, self._job_id, name=self._id, on_submitted=self._make_room)
+
+    def _make_room(self) -> None:
+        """A call may wait long for a worker. Redis has its input by now, so the gateway need not keep it."""
+        if self._room.body:
+            self._room.shrink(self._call.drop_input())
+
     async def _whole(self, writer: Writer) -> str:
-        async with self._jobs.running(self._call, self._job_id, name=self._id) as jobs:
+        async with self._running() as jobs:
             body = await gather_response(self._call, jobs, self._store, self._id)
         await writer.send_whole(200, body)
         return "answered 200"
 
     async def _stream(self, writer: Writer) -> str:
-        chunker = Chunker(self._call, self._id)
-
         async def relay(index: int, job: AsyncJob) -> None:
             async with aclosing(stream_events(self._store, job.id, after=0, idle_timeout=None)) as batches:
                 async for events in batches:
                     await writer.send_events([chunk for event in events for chunk in chunker.chunks(index, event)])
 
-        async with self._jobs.running(self._call, self._job_id, name=self._id) as jobs:
+        async with self._running() as jobs:
+            chunker = Chunker(self._call, self._id)
             await first_of(all_of(starmap(relay, enumerate(jobs))), writer.keep_alive(self._keep_alive))
         await writer.end_events(chunker.closing_chunks())
         return "streamed"

@@ -1,5 +1,6 @@
 """The gateway's routes."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -18,8 +19,8 @@ from genq.gateway.access import Guard
 from genq.gateway.answer import Answer
 from genq.gateway.catalog import Catalog
 from genq.gateway.jobs import Jobs
-from genq.gateway.replies import Reply, failure
-from genq.gateway.request_body import read_call
+from genq.gateway.replies import Reply, failure, gateway_stopping
+from genq.gateway.request_body import BodyReader, Room
 from genq.gateway.settings import GatewaySettings
 from genq.openai_api import CHAT, COMPLETIONS, ApiError
 from genq_protocol.store import Endpoint
@@ -51,6 +52,7 @@ class _Api:
     def __init__(self, client: AsyncClient, settings: GatewaySettings) -> None:
         self._client = client
         self._settings = settings
+        self._reader = BodyReader(settings.model)
         self._jobs = Jobs(client)
         self._catalog = Catalog(client.store, settings.models)
 
@@ -61,9 +63,16 @@ class _Api:
             await self._jobs.settle()
 
     async def generate(self, url: str, request: Request) -> Response:
-        call = await read_call(url, request, self._settings.model)
-        await self._catalog.check(call.model)
-        return Answer(call, self._jobs, self._client.store, self._settings.keep_alive)
+        room = Room()
+        try:
+            call = await self._reader.read_call(url, request, room)
+            await self._catalog.check(call.model)
+        except BaseException as error:
+            room.shrink(0)
+            if isinstance(error, asyncio.CancelledError):  # Only the server does this, when its grace is over.
+                return failure(gateway_stopping())
+            raise
+        return Answer(call, room, self._jobs, self._client.store, self._settings.keep_alive)
 
     async def cancel(self, request: Request) -> Response:
         name = request.path_params["id"]

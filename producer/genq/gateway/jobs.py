@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from genq import AsyncClient, AsyncJob, JobNotFound, RedisUnavailable, cancelling, inspecting
@@ -25,13 +25,16 @@ class Jobs:
         self._cancelling = asyncio.Lock()
 
     @asynccontextmanager
-    async def running(self, call: Call, job_id: str, name: str) -> AsyncIterator[list[AsyncJob]]:
+    async def running(
+        self, call: Call, job_id: str, name: str, on_submitted: Callable[[], None]
+    ) -> AsyncIterator[list[AsyncJob]]:
         """Queue jobs, the first under `job_id`. Leaving by an exception, at any point, cancels them all."""
         ids = [job_id, *(f"{job_id}-{index}" for index in range(1, len(call.requests)))]
         shared = {"group": _group(name), "result_ttl": RESULT_TTL}
         named = (each.model_copy(update=shared | {"job_id": id}) for each, id in zip(call.requests, ids, strict=True))
         submit_many = self._client._submit_large if call.size > _LARGE_BYTES else self._client.submit_many
         submit = asyncio.create_task(submit_many(named))
+        submit.add_done_callback(lambda _: on_submitted())
         unwanted = asyncio.get_running_loop().create_future()
         keeper = asyncio.create_task(self._keep(submit, unwanted))
         self._keepers.add(keeper)

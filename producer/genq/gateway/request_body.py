@@ -2,40 +2,91 @@
 
 import asyncio
 import io
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from pydantic_core import from_json
 from starlette.requests import Request
 
+from genq.gateway.budget import Budget, Share
 from genq.json_size import TooManyValues, leading_fields, measure_json
 from genq.openai_api import ApiError, Call, parse_call
 from genq.openai_api.errors import invalid
 from genq_protocol.limits import MAX_REQUEST_BYTES
 
-# A body of up to this size is too small to pass a limit, and is parsed on the event loop.
+# A body of up to this size is too small to pass a limit. It is parsed on the event loop, and waits for no other.
 _SMALL_BYTES = 2**17
+_MOST_BODY_BYTES = 2 * MAX_REQUEST_BYTES
+_MOST_PARSED_BYTES = 2**28
+_PARSED_GROWTH = 64  # A body of short messages takes about this many times its size once it is parsed.
+_STALL_SECONDS = 30
 # With one thread, only one large body at a time takes the memory that parsing needs.
 _PARSER = ThreadPoolExecutor(1, "genq-gateway-parser")
 
 
-async def read_call(url: str, request: Request, default_model: str | None) -> Call:
-    body = await _read_body(request)
-    if body.tell() <= _SMALL_BYTES:
-        return parse_call(url, _parse_json(body.getvalue()), model=default_model)
-    parsed = await asyncio.get_running_loop().run_in_executor(_PARSER, _parse_large, url, body, default_model)
-    if isinstance(parsed, ApiError):
-        raise parsed
-    return parsed
+@dataclass
+class Room:
+    """What one call holds of the gateway's memory. A small call holds nothing."""
+
+    body: Share | None = None
+    parsed: Share | None = None
+
+    def shrink(self, body_bytes: int) -> None:
+        """Give back all but the room for so much of the body."""
+        if self.body:
+            self.body.shrink(body_bytes)
+        if self.parsed:
+            self.parsed.release()
 
 
-async def _read_body(request: Request) -> io.BytesIO:
-    """Starlette's own limit answers in plain text, which clients cannot read."""
-    _check_length(int(request.headers.get("content-length", 0)))
-    body = io.BytesIO()
-    async for part in request.stream():
-        _check_length(body.tell() + len(part))
-        body.write(part)
-    return body
+class BodyReader:
+    """A large body that finds no room waits in its socket, which slows its sender.
+
+    Parsed bodies have a budget of their own. They take far more memory, but no slow sender can prolong their stay.
+    """
+
+    def __init__(self, default_model: str | None) -> None:
+        self._default_model = default_model
+        self._bodies = Budget(_MOST_BODY_BYTES)
+        self._parsed = Budget(_MOST_PARSED_BYTES)
+
+    async def read_call(self, url: str, request: Request, room: Room) -> Call:
+        """The caller must give back what this puts in `room`, even if it raises."""
+        body = await self._read_body(request, room)
+        if not room.body:
+            return parse_call(url, _parse_json(body.getvalue()), model=self._default_model)
+        room.body.shrink(body.tell())
+        room.parsed = await self._parsed.take(body.tell() * _PARSED_GROWTH)
+        parsed = await asyncio.get_running_loop().run_in_executor(_PARSER, _parse_large, url, body, self._default_model)
+        if isinstance(parsed, ApiError):
+            raise parsed
+        return parsed
+
+    async def _read_body(self, request: Request, room: Room) -> io.BytesIO:
+        """Starlette's own limit answers in plain text, which clients cannot read."""
+        most_bytes = int(request.headers.get("content-length", MAX_REQUEST_BYTES))
+        _check_length(most_bytes)
+        body = io.BytesIO()
+        parts = request.stream()
+        async for part in parts:
+            body.write(part)
+            if body.tell() > _SMALL_BYTES:
+                # With room for all of it from the start, half-read bodies cannot wait for each other.
+                room.body = await self._bodies.take(most_bytes)
+                await _read_rest(parts, body)
+                break
+        return body
+
+
+async def _read_rest(parts: AsyncIterator[bytes], body: io.BytesIO) -> None:
+    """A sender that has gone silent must not keep others waiting for its room."""
+    try:
+        while part := await asyncio.wait_for(anext(parts, b""), _STALL_SECONDS):
+            _check_length(body.tell() + len(part))
+            body.write(part)
+    except TimeoutError:
+        raise ApiError(408, f"No more of the body came for {_STALL_SECONDS} seconds.") from None
 
 
 def _check_length(length: int) -> None:

@@ -1,8 +1,8 @@
 """The fields of a request's body that genq lacks, or spells another way. The rest are `Sampling`'s."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from genq.openai_api.errors import invalid
 from genq_protocol.limits import MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
@@ -17,6 +17,7 @@ _IGNORED = {
     *("prompt_cache_retention", "prompt_cache_options", "cache_control"),
     *("cache_prompt", "id_slot", "n_keep", "timings_per_token"),  # llama.cpp's.
 }
+_SHAPE_THE_RESPONSE = {"n", "stream", "stream_options", "request_id", "parallel_tool_calls", "echo"}
 _TopN = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -73,6 +74,11 @@ class Body(BaseModel):
         kept = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
         return {name: value for name, value in kept.items() if value != "" or name == "prompt"}
 
+    def without_input(self) -> Self:
+        """A copy with only the few small fields that the response depends on."""
+        kept = _SHAPE_THE_RESPONSE & type(self).model_fields.keys()
+        return self.model_construct(**{name: getattr(self, name) for name in kept})
+
 
 class ChatBody(Body):
     messages: list[dict[str, Any]] = Field(max_length=MAX_MESSAGES, fail_fast=True)
@@ -85,6 +91,12 @@ class ChatBody(Body):
     reasoning_effort: Any = None
     chat_template_kwargs: Any = None
     modalities: list[Literal["text"]] = Field(default=[], fail_fast=True)
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _empty_in_any_form(cls, tools: object) -> object:
+        """Some languages, such as Lua, write an empty list as `{}`."""
+        return tools or []
 
 
 class CompletionBody(Body):

@@ -26,7 +26,7 @@ _JOB_FIELDS = ("model", "priority", "timeout", "queue_timeout")
 _REQUEST = TypeAdapter(Request)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """One call of the API. It has a request for each choice: the first prompt's `n`, then the next prompt's."""
 
@@ -55,6 +55,18 @@ class Call:
     def reworded(self, error: Exception) -> Exception:
         """The error of one of this call's jobs, as its caller should read it."""
         return job_error(error, self.sent) if isinstance(error, JobFailed) else error
+
+    def drop_input(self) -> int:
+        """Keep only what the response needs, once the jobs are queued. Returns the length of the prompts that stay."""
+        self.body = self.body.without_input()
+        self.requests = list(map(self._for_response, self.requests))
+        return sum(len(request.prompt or "") for request in self.requests[:: self.body.n])
+
+    def _for_response(self, request: Request) -> Request:
+        """A prompt's text is needed to echo it, and for the offsets of the tokens that follow it."""
+        scores = Sampling(logprobs=request.sampling.logprobs, prompt_logprobs=request.sampling.prompt_logprobs)
+        needs_text = isinstance(request.prompt, str) and (self.echoes or scores.logprobs is not None)
+        return Request.model_construct(prompt=request.prompt if needs_text else None, sampling=scores)
 
 
 def parse_call(url: str, given: object, **defaults: Any) -> Call:
@@ -130,16 +142,30 @@ def _completions(body: CompletionBody, shared: dict[str, Any], sampling: Samplin
     if len(prompts) * body.n > MOST_CHOICES:
         raise invalid("prompt", f"a call may have at most {MOST_CHOICES} choices, over all of its prompts")
     _check_settings_fit(sampling, len(prompts) * body.n)
-    for prompt in prompts:
+    for index, prompt in enumerate(prompts):
+        place = f"prompt.{index}" if is_many else "prompt"
         # Only a worker has the tokenizer, so the text of token ids comes back with their scores.
         is_scored = body.echo and (sampling.logprobs is not None or not isinstance(prompt, str))
         scores = {"prompt_logprobs": (sampling.logprobs or 0) if is_scored else None}
         if not _is_text_or_ids(prompt):
-            raise invalid("prompt", "give a text, a list of token ids, or a list of either")
-        request = Request.model_validate(shared | {"prompt": prompt})
+            raise invalid(place, "give a text, a list of token ids, or a list of either")
+        request = _with_prompt(shared, prompt, place)
         # Validating the settings along with each prompt would give each a copy of their lists.
         yield request.model_copy(update={"sampling": sampling.model_copy(update=scores)})
 
 
+def _with_prompt(shared: dict[str, Any], prompt: object, place: str) -> Request:
+    """`place` is where the body has this prompt. `Request` knows of one prompt only, so its errors cannot say."""
+    try:
+        return Request.model_validate(shared | {"prompt": prompt})
+    except ValidationError as error:
+        refusal = body_error(error, shared | {"prompt": prompt})
+    if refusal.param == "prompt":
+        raise ApiError(400, place + str(refusal).removeprefix("prompt"), param="prompt")
+    raise refusal
+
+
 def _is_text_or_ids(prompt: object) -> bool:
-    return isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(id, int) for id in prompt[:1]))
+    if isinstance(prompt, list):
+        return all(isinstance(id, int | float) for id in prompt[:1])
+    return isinstance(prompt, str)

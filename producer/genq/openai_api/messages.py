@@ -14,7 +14,7 @@ _ROLES = {"developer": "system", "function": "tool"}
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 # LangChain leaves an earlier turn's thoughts and calls among its parts. The calls are in `tool_calls` as well.
 _THOUGHT_KEYS = {"reasoning": "reasoning", "thinking": "thinking"}
-_REPEATED_OR_HIDDEN = ("tool_call", "tool_use", "invalid_tool_call", "redacted_thinking")
+_CALL_TYPES = ("tool_call", "tool_use", "invalid_tool_call")
 
 
 def read_messages(given: list[Json]) -> list[Json]:
@@ -50,7 +50,7 @@ def _message(sent: Json, place: str) -> Json:
         message["role"] = _ROLES.get(role, role)
     thoughts = ""
     if isinstance(content := sent.get("content"), list) and len(content) <= MAX_MESSAGES:
-        message["content"], thoughts = _parts(content, f"{place}.content", is_reply=role == "assistant")
+        message["content"], thoughts = _parts(sent, f"{place}.content")
     if not sent.get("reasoning_content"):
         message.pop("reasoning_content", None)
         message["reasoning"] = sent.get("reasoning") or thoughts or None
@@ -63,11 +63,12 @@ def _message(sent: Json, place: str) -> Json:
     return message
 
 
-def _parts(content: list[Any], place: str, is_reply: bool) -> tuple[list[Json], str]:
+def _parts(message: Json, place: str) -> tuple[list[Json], str]:
     """The parts, without keys such as `cache_control` that the model never sees, and the thoughts among them."""
+    is_reply = message.get("role") == "assistant"
     parts: list[Json] = []
     thoughts = []
-    for index, sent in enumerate(content):
+    for index, sent in enumerate(message["content"]):
         match sent:
             case str():
                 parts.append({"type": "text", "text": sent})
@@ -82,7 +83,10 @@ def _parts(content: list[Any], place: str, is_reply: bool) -> tuple[list[Json], 
             case {"type": str(kind)} if is_reply and kind in _THOUGHT_KEYS:
                 if isinstance(thought := sent.get(_THOUGHT_KEYS[kind]), str):
                     thoughts.append(thought)
-            case {"type": kind} if is_reply and kind in _REPEATED_OR_HIDDEN:
+            case {"type": kind} if is_reply and kind in _CALL_TYPES:
+                if not (message.get("tool_calls") or message.get("function_call")):
+                    raise invalid(f"{place}.{index}", "this call would be lost: put it in the message's tool_calls")
+            case {"type": "redacted_thinking"} if is_reply:
                 pass
             case _:
                 raise invalid(f"{place}.{index}", "genq supports only parts that are text or images")
