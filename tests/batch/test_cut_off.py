@@ -14,6 +14,9 @@ from tests.support.fleet import MODEL
 WHOLE = {"const": {"a": "x", "b": "y"}}
 STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 FAILED_CALL = [{"text": "{", "reason": "cut off"}]
+STOPS = {"stop_token_ids": [9]}
+ONE_CALL = {"finish_reason": "tool_calls", "tool_calls": [{"id": "a", "function": {"name": "a", "arguments": "{}"}}]}
+SECOND_IS_CUT = {"failed_tool_calls": FAILED_CALL}
 
 
 def totals(answers):
@@ -60,6 +63,10 @@ def test_a_constrained_answer_that_is_cut_off_is_an_error_that_keeps_its_text_th
         ({"tools": TOOLS, "tool_choice": "required", "sampling": {"stop": "}"}}, {"finish_reason": "stop"}, True),
         ({"tools": STRICT}, {"finish_reason": "length", "failed_tool_calls": FAILED_CALL}, True),
         ({"tools": STRICT}, {"finish_reason": "length"}, False),
+        ({"tools": STRICT, "sampling": STOPS}, {"finish_reason": "stop", "failed_tool_calls": FAILED_CALL}, True),
+        ({"tools": STRICT, "sampling": STOPS}, {"finish_reason": "stop"}, False),
+        ({"tools": TOOLS, "tool_choice": "required", "sampling": STOPS}, ONE_CALL, False),
+        ({"tools": TOOLS, "tool_choice": "required", "sampling": STOPS}, ONE_CALL | SECOND_IS_CUT, True),
         ({"sampling": {"grammar": 'root ::= "a"'}}, {"finish_reason": "timeout"}, True),
         ({"sampling": {"json_schema": {}, "stop": "END"}}, {"finish_reason": "stop", "text": "[]"}, False),
         ({}, {"finish_reason": "timeout"}, False),

@@ -30,7 +30,12 @@ def why_incomplete(request: Request, result: Result) -> str | None:
 def _was_stopped_early(request: Request, result: Result) -> bool:
     """A stop ends a job with the same `finish_reason` as a whole answer has."""
     sampling = request.sampling
-    if result.tool_calls or not (sampling.stop or sampling.stop_token_ids):
+    if not (sampling.stop or sampling.stop_token_ids):
+        return False
+    # A call that is held to a grammar can fail only by being cut off.
+    if result.failed_tool_calls and (request.must_call or all(map(is_strict, request.callable_tools))):
+        return True
+    if result.tool_calls:
         return False
     return request.must_call or (sampling.json_schema is not None and not _is_json(result.text))
 
