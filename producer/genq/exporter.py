@@ -13,9 +13,9 @@ from genq_protocol.fleet import slots_by_model
 MOST_MODELS = 100
 
 _OF_QUEUES = {
-    "queued": ("genq_queued_jobs", "Jobs that wait for a worker."),
-    "running": ("genq_running_jobs", "Jobs that a worker has claimed, even one that has since died."),
-    "oldest_wait": ("genq_oldest_wait_seconds", "How long the job at the front of the queue has waited."),
+    "queued": ("genq_queued_jobs", "Jobs that wait for a worker, including those whose worker has died."),
+    "running": ("genq_running_jobs", "Jobs that a live worker holds."),
+    "oldest_wait": ("genq_oldest_wait_seconds", "How long the next job in line has waited for a worker."),
 }
 
 

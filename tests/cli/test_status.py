@@ -48,6 +48,17 @@ def test_a_job_shows_how_far_it_has_got(fleet, client, tiny):
     assert re.search(r"status +failed\n(.*\n)*error +invalid_token_id: ", genq("status", failed.id, "--watch").out)
 
 
+def test_a_job_whose_worker_died_is_queued_and_has_no_worker(fleet, client, redis):
+    worker = fleet.start(writes="abc", gated=True, lease=600)
+    job = client.submit("Hi")
+    worker.gate.allow(2)
+    wait_for_text(job, "ab")
+    redis.zadd("genq:leases", {job.id: 1})
+    (seen,) = genq("status", job.id, "--json").objects
+    assert (seen["status"], seen["worker"], seen["attempts"], seen["completion_tokens"]) == ("queued", None, 1, 2)
+    worker.gate.open()
+
+
 def test_a_watch_sits_out_an_outage_and_ends_on_ctrl_c(spawn, start_server):
     server = start_server()
     watch = spawn("status", "--watch", "--json", "--interval=0.05", "--redis-url", server.url)

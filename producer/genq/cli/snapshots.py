@@ -9,6 +9,7 @@ from genq_protocol.result import last_start, sampled_ids
 from genq_protocol.store import layout
 
 Snapshot = dict[str, Any]
+ENDED = ("finished", "cancelled", "failed")
 
 
 async def of_job(client: AsyncClient, job_id: str) -> Snapshot:
@@ -17,13 +18,14 @@ async def of_job(client: AsyncClient, job_id: str) -> Snapshot:
     model, priority = layout.parse_queue_name(queue)
     started, written = last_start(log), len(sampled_ids(log))
     read = next((event.done for event in reversed(log) if isinstance(event, Prefill)), 0)
-    end = log[-1] if status not in ("queued", "running") and log and isinstance(log[-1], End) else None
+    end = log[-1] if status in ENDED and log and isinstance(log[-1], End) else None
+    is_waiting = status in ("queued", "scheduled")  # The worker that began it may have died.
     return {
         "id": job_id,
         "status": status,
         "model": model,
         "priority": priority,
-        "worker": started and started.worker,
+        "worker": started.worker if started and not is_waiting else None,
         "attempts": started.attempt if started else 0,
         "prompt_tokens": started and started.prompt_tokens,
         "prompt_tokens_read": started and (started.prompt_tokens if written else read),

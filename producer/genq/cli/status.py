@@ -36,7 +36,7 @@ def status(
             if job_id is not None:
                 look = partial(snapshots.of_job, client, job_id)
             display(snapshot := await look())
-            while watch and snapshot.get("status") not in ("finished", "cancelled", "failed"):
+            while watch and snapshot.get("status") not in snapshots.ENDED:
                 display(snapshot := await _look_again(look, interval))
 
     if as_json:
