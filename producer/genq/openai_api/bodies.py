@@ -1,6 +1,6 @@
 """The fields of a request's body that genq lacks, or spells another way. The rest are `Sampling`'s."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -77,7 +77,7 @@ class Body(BaseModel):
     def without_input(self) -> Self:
         """A copy with only the few small fields that the response depends on."""
         kept = _SHAPE_THE_RESPONSE & type(self).model_fields.keys()
-        return self.model_construct(**{name: getattr(self, name) for name in kept})
+        return cast(Self, self.model_construct(**{name: getattr(self, name) for name in kept}))
 
 
 class ChatBody(Body):
