@@ -54,8 +54,8 @@ class Replier:
         if chat_text is None or not (self._format.has_markers or request.offered_tools):
             return None
         reply = Reply(self._format, chat_text, request.callable_tools, bool(request.sampling.constraint))
-        if request.wants_thought is False and request.reasoning_effort != "minimal" and reply.is_thinking:
-            raise JobFailed("unsupported", "This model's chat template cannot turn thinking off. Leave out think.")
+        if reply.is_thinking:
+            _check_thinking_is_allowed(request)
         return reply
 
     def _detokenizer(self, request: Request, prompt: Prompted, hidden: dict[int, str]) -> Detokenizer:
@@ -69,3 +69,11 @@ class Replier:
         if any(text in stop for text in self._special.values()):
             return True
         return is_parsed and any(map(self._format.is_marker, TAG.findall(stop)))
+
+
+def _check_thinking_is_allowed(request: Request) -> None:
+    """A minimal effort turns thinking off where it can, but does not forbid it."""
+    field, wants_thought = request.thinking_switch or (None, True)
+    is_minimal = field == "reasoning_effort" and request.reasoning_effort == "minimal"
+    if not wants_thought and not is_minimal:
+        raise JobFailed("unsupported", f"This model's chat template cannot turn thinking off. Leave out {field}.")

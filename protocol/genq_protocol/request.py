@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from genq_protocol.limits import MAX_TOOLS
 from genq_protocol.prompts import Message, Messages, Prompt, as_chat, images_in
@@ -31,11 +31,24 @@ _RESERVED_VARIABLES = {
     *("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"),
     *("strftime_now", "raise_exception", "range", "dict", "namespace", "cycler", "joiner", "lipsum", "self"),
 }
+_BOOLEAN = TypeAdapter(bool)
+
+
+def _as_switch(given: object) -> bool:
+    try:
+        return _BOOLEAN.validate_python(given)
+    except ValidationError:
+        raise ValueError("enable_thinking must be true or false") from None
 
 
 def _check_variables(variables: dict[str, Any]) -> dict[str, Any] | None:
     if reserved := sorted(variables.keys() & _RESERVED_VARIABLES):
         raise ValueError(f"{reserved[0]} is set by genq, and cannot be given here")
+    # A template would take null for false, and "false" for true.
+    if variables.get("enable_thinking") is None:
+        variables.pop("enable_thinking", None)
+    else:
+        variables["enable_thinking"] = _as_switch(variables["enable_thinking"])
     return variables or None
 
 
@@ -105,12 +118,20 @@ class Request(Input):
         return len(images_in(as_chat(self.messages) + as_chat(self.sampling.negative_prompt)))
 
     @property
+    def thinking_switch(self) -> tuple[str, bool] | None:
+        """The field that turns thinking on or off, and which of the two it asks for. None leaves it to the model."""
+        if self.think is not None:
+            return "think", self.think
+        if self.chat_template_kwargs and "enable_thinking" in self.chat_template_kwargs:
+            return "chat_template_kwargs", self.chat_template_kwargs["enable_thinking"]
+        if self.reasoning_effort:
+            return "reasoning_effort", self.reasoning_effort not in ("none", "minimal")
+        return None
+
+    @property
     def wants_thought(self) -> bool | None:
-        """What `think`, or else `chat_template_kwargs`, or else `reasoning_effort` asks for. None if none says."""
-        switch = (self.chat_template_kwargs or {}).get("enable_thinking") if self.think is None else self.think
-        if switch is None and self.reasoning_effort:
-            return self.reasoning_effort not in ("none", "minimal")
-        return None if switch is None else bool(switch)
+        switch = self.thinking_switch
+        return switch[1] if switch else None
 
     @property
     def must_call(self) -> bool:

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from genq_protocol import JobFailed, Request, Sampling
-from tests.support.chats import CLOCK, HERMES_CALL, TOOLS
+from tests.support.chats import CLOCK, HERMES_CALL, STYLES, TOOLS
 from tests.support.engines import load, user
 from tests.support.models import byte_tokenizer, save_tiny
 from tests.support.prompting import Prompts, call, say, tool
@@ -174,11 +174,30 @@ def test_calls_are_split_and_their_ids_shortened_for_a_template_that_needs_it():
         ({"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "high"}}, "low,True,"),
         ({"think": False, "chat_template_kwargs": {"enable_thinking": True}}, ",False,"),
         ({"chat_template_kwargs": {"reasoning_effort": "max", "padding": [1]}}, "max,,[1]"),
+        ({"chat_template_kwargs": {"enable_thinking": None}}, ",,"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, ",False,"),
     ],
 )
 def test_the_effort_and_other_variables_reach_the_template(fields, expected):
     prompts = prompts_for("{{ reasoning_effort }},{{ enable_thinking }},{{ padding }}" + each(TURN))
     assert prompts.text(user("Hi"), **fields) == f"{expected}user:Hi;"
+
+
+@pytest.mark.parametrize("switch", ["maybe", 2, []])
+def test_enable_thinking_is_true_or_false(switch):
+    with pytest.raises(ValueError, match="enable_thinking must be true or false"):
+        Request(messages=user("Hi"), chat_template_kwargs={"enable_thinking": switch})
+
+
+@pytest.mark.parametrize("effort", ["none", "minimal"])
+def test_a_template_that_refuses_a_low_effort_is_only_told_not_to_think(effort):
+    takes_only_high = raises_if("reasoning_effort | default('high') != 'high'") + each(TURN)
+    with_switch = prompts_for("{{ enable_thinking }};" + takes_only_high)
+    assert with_switch.text(user("Hi"), reasoning_effort=effort) == "False;user:Hi;"
+    with pytest.raises(JobFailed, match="refused"):
+        with_switch.text(user("Hi"), reasoning_effort="low")
+    with pytest.raises(JobFailed, match="refused"):
+        prompts_for(takes_only_high).text(user("Hi"), reasoning_effort=effort)
 
 
 @pytest.mark.parametrize(
@@ -209,6 +228,11 @@ def test_the_templates_clock_shows_the_jobs_time_in_the_jobs_zone():
     template = "{% macro today() %}{{ strftime_now('%d %b %Y %H:%M%Z %s %%s') }}{% endmacro %}{{ today() }};"
     now = datetime(2001, 9, 9, 15, 46, 40, tzinfo=timezone(timedelta(hours=14)))
     assert prompts_for(template + each(TURN)).text(user("Hi"), now=now) == "09 Sep 2001 15:46 1000000000 %s;user:Hi;"
+
+
+def test_a_models_calls_are_understood_even_if_its_template_prints_the_time():
+    prompts = prompts_for("{{ strftime_now('%S.%f') }}" + STYLES["spelt-out"][0])
+    assert "clock" in prompts.text(user("Hi"), tools=[CLOCK])
 
 
 @pytest.fixture

@@ -30,6 +30,11 @@ def engines(chat_models):
         ("ab<s>cd", {"stop": ["bx", "<s>"]}, "ab", 3),
         ("ab<s>cd", {"stop": "bc"}, "a", 4),
         ("ab<s>cd", {"stop": "<"}, "abcd", 6),
+        ("ab<s>cd", {"stop": "<s"}, "ab", 3),
+        ("ab<s>cd", {"stop": "b<s"}, "a", 3),
+        ("ab<s>cd", {"stop": ["bx", "<s"]}, "ab", 3),
+        ("ab<s>cd", {"stop": ["b<", "s>"]}, "abcd", 6),
+        ("a<s>b<s>c", {"stop": "<s", "min_tokens": 2}, "ab", 4),
         ("a<s>b<s>c", {"stop": "<s>", "min_tokens": 2}, "ab", 4),
     ],
 )
@@ -49,6 +54,7 @@ def test_the_text_is_all_that_came_before_the_first_stop(engines):
 
 REGIONS = [
     ("qwen3", "<think>A<s>B</think>C", "<s>", ("A", "", [], 0)),
+    ("qwen3", "<think>A<s>B</think>C<s>D", "<s", ("AB", "C", [], 0)),
     ("qwen3", "<think>A\n</think>\n\nC", "</think>", ("A", "", [], 0)),
     ("qwen3", "<think>A</think>\n\nCD", "</think>\n\nD", ("A", "CD", [], 0)),
     ("spelt-out", "<think>A</think>C", "</think>", ("A", "", [], 0)),

@@ -20,7 +20,7 @@ class ChatEncoder:
     def __init__(self, checkpoint: Checkpoint, source: str, encoder: PromptEncoder) -> None:
         self._tokenizer = checkpoint.tokenizer
         self._encoder = encoder
-        self._fitter = Fitter(checkpoint.template, checkpoint.reply_format)
+        self._fitter = Fitter(checkpoint.template, source, checkpoint.reply_format)
         self._control = ControlTokens(checkpoint, source)
         self._control_ids = frozenset(self._control.ids.values()) - {self._tokenizer.unk_token_id}
 
@@ -35,7 +35,8 @@ class ChatEncoder:
             except JobFailed as failure:
                 raise JobFailed(failure.code, escaper.restore(failure.message)) from None
         if pieces is None or not escaper.found_marker:
-            # Escapes can sway a template, as when it measures a text. So an honest chat is rendered without them.
+            # Escapes could change what a template writes, if it counts characters for example. So a chat that seems
+            # to have no marker of its own is rendered as it is.
             text = self._fitter.render(chat, rewrites, now)
             token_ids = self._encoder.encode_chat(text)
             pieces = pieces or self._control.pattern.split(text)
@@ -44,7 +45,10 @@ class ChatEncoder:
         return "".join(pieces), self._encoder.encode_pieces(pieces, self._literal_tokenizer)
 
     def _has_only(self, markers: list[str], text: str, token_ids: list[int]) -> bool:
-        """Whether the template's `markers` are the only control tokens. A normaliser can add some to the ids alone."""
+        """Whether the template's `markers` are the only control tokens.
+
+        The ids are checked as well as the text, because a normaliser can turn other characters into a marker.
+        """
         in_ids = Counter(filter(self._control_ids.__contains__, token_ids))
         expected = Counter(self._control.ids[marker] for marker in markers)
         return in_ids <= expected and self._control.pattern.findall(text) == markers

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from genq_engine.chat.control_tokens import ControlTokens
-from genq_engine.chat.template import Chat
+from genq_engine.chat.template import Chat, arguments_of
 from genq_protocol import JobFailed, Message, ToolCall
 from genq_protocol.limits import MAX_PROMPT_IDS
 from genq_protocol.tools import BrokenCall
@@ -27,7 +27,7 @@ class Escaper:
         self._chat = chat
         self._control = control
         self._before = self._after = ""  # The escapes on either side of a character.
-        self.found_marker = False  # Whether `escaped` met a whole one, where it does not belong.
+        self.found_marker = False  # Set by `escaped` if the caller's text has a whole marker.
         texts = list(_texts_in(chat))
         joined = "\0".join(texts)
         self._edges = [edge for edge in control.edges if edge in joined]
@@ -48,7 +48,7 @@ class Escaper:
         """The escaped chat's rendering as text and the template's markers in turn, with text first and last."""
         pieces, start = [], 0
         for marker in self._control.pattern.finditer(rendered):
-            # An escape cannot break a marker of one character, but it follows it.
+            # A marker of one character cannot be broken up. It is the caller's if an escape follows it.
             if len(marker[0]) > 1 or not rendered.startswith(self._after, marker.end()):
                 pieces += [self.restore(rendered[start : marker.start()]), marker[0]]
                 start = marker.end()
@@ -69,7 +69,7 @@ class Escaper:
         return message.model_copy(update=fields)
 
     def _call(self, call: ToolCall) -> ToolCall:
-        arguments = self._json(_arguments_of(call))
+        arguments = self._json(arguments_of(call))
         written = arguments if isinstance(call, BrokenCall) else json.dumps(arguments, ensure_ascii=False)
         function = call.function.model_copy(update={"name": self._text(call.function.name), "arguments": written})
         return call.model_copy(update={"id": self._text(call.id), "function": function})
@@ -105,10 +105,6 @@ def _new_escape() -> str:
     return f"{secrets.randbelow(10**_DIGITS):0{_DIGITS}}"
 
 
-def _arguments_of(call: ToolCall) -> Any:
-    return call.function.arguments if isinstance(call, BrokenCall) else json.loads(call.function.arguments)
-
-
 def _texts_in(chat: Chat) -> Iterator[str]:
     yield from _strings_in([*chat.tools, *chat.variables.values()])
     for message in chat.messages:
@@ -118,7 +114,7 @@ def _texts_in(chat: Chat) -> Iterator[str]:
         else:
             yield from (part.text for part in message.content or () if part.type == "text")
         for call in message.tool_calls or ():
-            yield from _strings_in([call.id, call.function.name, _arguments_of(call)])
+            yield from _strings_in([call.id, call.function.name, arguments_of(call)])
 
 
 def _strings_in(value: object) -> Iterator[str]:

@@ -39,8 +39,9 @@ _TAG = re.compile(r"genq(\d+)tag", re.IGNORECASE)
 class Fitter:
     """For one template. Any thread may call it."""
 
-    def __init__(self, template: ChatTemplate, reply_format: ReplyFormat) -> None:
+    def __init__(self, template: ChatTemplate, source: str, reply_format: ReplyFormat) -> None:
         self._template = template
+        self._rewrites = (*_REWRITES, _leave_out_effort) if "enable_thinking" in source else _REWRITES
         self._reply_format = reply_format
         self._known = LRUCache[bytes, list[Rewrite]](_OUTLINES_KEPT)
         self._lock = threading.Lock()
@@ -68,17 +69,22 @@ class Fitter:
         lost_as_given = self._lost(outline, [])
         if lost_as_given == []:
             return []
-        needed = [rewrite for rewrite in _REWRITES if rewrite(outline.chat) != outline.chat]
+        needed = [rewrite for rewrite in self._rewrites if rewrite(outline.chat) != outline.chat]
         lost = self._lost(outline, needed) if needed else lost_as_given
         if lost == []:
-            for rewrite in reversed(needed.copy()):
-                others = [other for other in needed if other is not rewrite]
-                if others and self._lost(outline, others) == []:
-                    needed = others
-            return needed
+            return self._fewest(outline, needed)
         if lost := lost or lost_as_given:
             raise _would_drop(lost[0], outline.chat.messages[lost[0]])
         return needed  # The template raises either way. It will say why when it is given the real chat.
+
+    def _fewest(self, outline: "_Outline", rewrites: list[Rewrite]) -> list[Rewrite]:
+        """Leave out each rewrite that the template can do without."""
+        kept = rewrites
+        for rewrite in reversed(rewrites):
+            others = [other for other in kept if other is not rewrite]
+            if others and self._lost(outline, others) == []:
+                kept = others
+        return kept
 
     def _lost(self, outline: "_Outline", rewrites: Sequence[Rewrite]) -> list[int] | None:
         """The indexes of the messages that the template drops all or part of, or None if it raises."""
@@ -123,6 +129,15 @@ class _Outline:
     def _new_tag(self, index: int) -> str:
         self.tagged.append(index)
         return f"genq{len(self.tagged) - 1}tag"
+
+
+def _leave_out_effort(chat: Chat) -> Chat:
+    """Some templates refuse the efforts "none" and "minimal". With thinking switched off, they need no effort."""
+    if chat.variables.get("enable_thinking") is not False:
+        return chat
+    return chat._replace(
+        variables={name: value for name, value in chat.variables.items() if name != "reasoning_effort"}
+    )
 
 
 def _shape_of(message: Message) -> list[object]:

@@ -144,7 +144,7 @@ def find_format(tokenizer: Any, template: ChatTemplate, end_texts: Sequence[str]
 
 
 def _response_template(tokenizer: Any, probing: probes.Probes, model_type: str) -> dict[str, Any]:
-    """It has calls only if it is harmony's or the checkpoint's own."""
+    """Only harmony's and a checkpoint's own have a field for calls. Any other gets that field later."""
     is_gpt_oss = model_type == "gpt_oss" and "<|channel|>" in tokenizer.get_added_vocab()
     if is_gpt_oss or "<|channel|>final" in str(tokenizer.chat_template):
         return harmony.RESPONSE_TEMPLATE  # A response template can list only some of the forms that a header takes.

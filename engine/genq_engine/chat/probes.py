@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from genq_engine.chat.template import ChatTemplate
@@ -18,6 +19,7 @@ _SCHEMA = {"type": "object", "properties": _PROPERTIES}
 TOOL = {"type": "function", "function": {"name": NAME, "description": "A probe.", "parameters": _SCHEMA}}
 
 _QUESTION = Message(role="user", content="Hi")
+_ANY_TIME = datetime(2025, 1, 1, tzinfo=UTC)  # Renderings are compared, so the template's clock must stand still.
 
 
 class Probes:
@@ -56,7 +58,7 @@ class Probes:
         self, chat: list[Message], tools: Sequence[dict[str, Any]] = (), think: bool | None = None, reply: bool = False
     ) -> str:
         with suppress(JobFailed):
-            return self._template.render(chat, tools, think, reply=reply)
+            return self._template.render(chat, tools, think, reply=reply, now=_ANY_TIME)
         return ""
 
 

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from genq_engine.chat.template import REASONING_NAMES
 
-Fields = dict[str, Any]
-
 CONTENT, TOOL_CALLS = "content", "tool_calls"
 THINK, END_THINK = "<think>", "</think>"
 

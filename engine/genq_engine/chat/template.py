@@ -31,6 +31,11 @@ def compile_template(source: str) -> Template:
     return compiled
 
 
+def arguments_of(call: ToolCall) -> Any:
+    """As a template is given them: an object, or the text of broken ones."""
+    return call.function.arguments if isinstance(call, BrokenCall) else json.loads(call.function.arguments)
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: Any, takes_parts: bool) -> None:
         """With `takes_parts`, content is a list of text and images. Otherwise it is a string."""
@@ -99,9 +104,8 @@ class ChatTemplate:
 
 
 def _call_as_template_expects(call: ToolCall) -> dict[str, Any]:
-    written = call.function.arguments
-    arguments = written if isinstance(call, BrokenCall) else json.loads(written)
-    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+    function = {"name": call.function.name, "arguments": arguments_of(call)}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _format_time(now: datetime, pattern: str) -> str:

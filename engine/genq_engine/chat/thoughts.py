@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from genq_engine.chat.probes import ANSWER, NAME, THOUGHT, Probes
 from genq_engine.chat.response_templates import TAG, THINK, THINK_TAGS, ThoughtMarkers
+from genq_engine.text.detokenizer import special_tokens
 
 _GEMMA4 = ThoughtMarkers("<|channel>thought", "<channel|>", opens_anywhere=True)
 
@@ -26,7 +27,7 @@ class UnknownMarkers(NamedTuple):
 
 
 def find_thoughts(tokenizer: Any, probes: Probes, model_type: str) -> list[ThoughtMarkers]:
-    """The surest come first."""
+    """Markers that the chat template itself writes come first."""
     added = tokenizer.get_added_vocab().keys()
     template = str(tokenizer.chat_template)
     tags = {tag for tag in TAG.findall(template) if "'" not in tag and '"' not in tag}
@@ -40,7 +41,7 @@ def find_thoughts(tokenizer: Any, probes: Probes, model_type: str) -> list[Thoug
     special = _special_texts(tokenizer)
     for pair in [*named, *_written_by_template(probes, tags | added), *_opened_by_prompt(probes, pairs)]:
         if not any(pair.opener.startswith(thought.opener) for thought in found):
-            # An answer does not quote a special token, which would not be shown.
+            # A special token is never shown, so the model cannot mean to quote it in an answer.
             found.append(pair._replace(opens_anywhere=pair.opener.startswith(tuple(special))))
     return sorted(found, key=lambda thought: thought.opener not in template)
 
@@ -55,7 +56,7 @@ def find_unknown_markers(tokenizer: Any, probes: Probes) -> UnknownMarkers:
 
 
 def _special_texts(tokenizer: Any) -> set[str]:
-    return {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    return set(special_tokens(tokenizer.backend_tokenizer).values())
 
 
 def _may_open_a_thought(marker: str) -> bool:

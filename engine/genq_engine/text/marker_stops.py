@@ -39,5 +39,5 @@ class MarkerStops:
         return released
 
     def flush(self) -> list[Written]:
-        """Return what was held back in vain. Call it last."""
+        """Return what was held back for a stop that never came. Call it last."""
         return [] if self._matcher.matched else list(self._held)

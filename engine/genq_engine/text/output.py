@@ -91,7 +91,9 @@ class Output:
     def _sort(self, written: Written) -> list[Piece]:
         reply = self._reply
         if written.is_hidden and not (reply and reply.is_in_string):  # A call's arguments may quote a special token.
-            return []
+            is_in_answer = not reply or not (reply.is_thinking or reply.is_calling)
+            may_stop = written.may_stop and is_in_answer and not self._answer_stops.matched
+            return _answer(self._answer_stops.pass_hidden(written.text)) if may_stop else []
         pieces = reply.push(written.text, written.role) if reply else _answer(written.text)
         return self._up_to_answer_stop(pieces, written.may_stop)
 

@@ -19,6 +19,18 @@ class StopStrings:
         self._held = text[safe:]
         return text[:safe]
 
+    def pass_hidden(self, token: str) -> str:
+        """Take a special token that is not shown. A stop matches if it runs into the token's start, as "<|" does.
+
+        One character of the token is not enough, since a stop such as "<" is meant for ordinary text.
+        """
+        text, token_start = self._held + token, len(self._held)
+        found = (text.find(stop, max(0, token_start + 2 - len(stop))) for stop in self._stops)
+        if matches := [start for start in found if 0 <= start <= token_start]:
+            self.matched, self._held = True, ""
+            return text[: min(matches)]
+        return ""
+
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
