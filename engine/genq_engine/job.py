@@ -12,9 +12,9 @@ from genq_engine.sampling.sampler import Drawn
 from genq_engine.scheduling.scheduler import Schedulable
 from genq_engine.speculation import Drafter
 from genq_engine.text.output import Output
-from genq_engine.text.pieces import Piece, Text
+from genq_engine.text.pieces import Piece, answer_in
 from genq_engine.vision.encoder import EncodedImage
-from genq_protocol import FailedCall, FinishReason, JobFailed, Logprob, Sampling, Usage
+from genq_protocol import FinishReason, JobFailed, Logprob, Sampling, Usage
 
 Ending = FinishReason | JobFailed
 
@@ -45,8 +45,7 @@ class Update:
     @property
     def text(self) -> str:
         """The part of `pieces` that belongs to the answer."""
-        texts = (piece for piece in self.pieces if isinstance(piece, Text | FailedCall))
-        return "".join(piece.text for piece in texts if isinstance(piece, FailedCall) or piece.kind == "content")
+        return answer_in(self.pieces)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -67,6 +66,8 @@ class Job(Schedulable):
     prefilled: int = 0  # The furthest it has been: preemption does not set it back.
     isolated: bool = False  # It met a NaN, and is being recomputed apart from the prefix cache.
     awaits_token: bool = False  # Its sequences end in a stand-in for a token that the device is still drawing.
+    stopped_early: bool = False  # A stop string or stop token ended it before its answer fitted its constraint.
+    constrained_pieces: list[Piece] = field(default_factory=list)  # All of its output, if it has a constraint.
 
     @property
     def completion_tokens(self) -> int:
@@ -132,6 +133,8 @@ class Job(Schedulable):
         except JobFailed as failure:
             return [], failure
         pieces = self.output.push(token_id, may_stop=self.completion_tokens > self.sampling.min_tokens, role=role)
+        if self.constraint:
+            self.constrained_pieces += pieces
         if self.output.stopped or (self.constraint and self.constraint.is_complete):
             return pieces, "stop"
         return pieces, "length" if self.completion_tokens >= self.max_tokens else None
@@ -141,4 +144,12 @@ class Job(Schedulable):
         pieces = self.output.finish(is_whole=ending == "stop")
         if ending == "length" and self.output.stopped:
             ending = "stop"
-        return pieces, "tool_calls" if ending == "stop" and self.output.has_called else ending
+        if ending == "stop" and self.output.has_called:
+            ending = "tool_calls"
+        if ending == "stop" and self.constraint and self._met_a_stop:
+            self.stopped_early = not self.constraint.is_met_by(answer_in(self.constrained_pieces + pieces))
+        return pieces, ending
+
+    @property
+    def _met_a_stop(self) -> bool:
+        return self.output.stopped or self.sequence.token_ids[-1] in self.sampling.stop_token_ids

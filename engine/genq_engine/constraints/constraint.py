@@ -47,6 +47,7 @@ class Constraint:
         """Compiling can take a second or two, so it belongs on another thread. Raises `JobFailed`."""
         self._reader = reader
         self._reply = reply = reader.reply if reader else None
+        self._vocabulary = vocabulary
         self._tokenizer = vocabulary.for_grammars
         self._all_but_eos = ~bits_of(eos_ids, self._tokenizer.vocab_size)
         self._answer = request.sampling.constraint or ""
@@ -80,6 +81,13 @@ class Constraint:
         masks = [self._mask(way, matcher) for way, matcher in self._ways.items()]
         _check(self._ways)
         return reduce(np.bitwise_or, masks)
+
+    def is_met_by(self, answer: str) -> bool:
+        """Whether a reply that has this answer and no call is whole."""
+        if not self._answer:
+            return not self._has_demand
+        matcher = self._unbegun[self._answer].deep_copy()
+        return matcher.consume_tokens(self._vocabulary.encode(answer.encode())) and matcher.is_accepting()
 
     def take(self, token_id: int) -> Role:
         """Move on by one token, and return what is known about its text."""

@@ -27,3 +27,9 @@ class Text(NamedTuple):
 
 
 Piece = Text | ToolCall | FailedCall
+
+
+def answer_in(pieces: list[Piece]) -> str:
+    """The text of a failed call is part of the answer."""
+    texts = (piece for piece in pieces if isinstance(piece, Text | FailedCall))
+    return "".join(piece.text for piece in texts if isinstance(piece, FailedCall) or piece.kind == "content")
