@@ -65,6 +65,15 @@ def test_the_python_examples_run(page, redis_url, capsys):
     assert capsys.readouterr().out.strip()
 
 
+def test_the_tutorials_program_runs_on_a_stand_in_for_its_model(redis_url, tiny, monkeypatch, capsys):
+    monkeypatch.setenv("GENQ_REDIS_URL", redis_url)
+    monkeypatch.setenv("GENQ_MODEL", SMOL)
+    with Fleet(Endpoint.from_url(redis_url), tiny) as fleet:
+        worker = fleet.start(writes="A fact.", model=SMOL)
+        exec(examples("docs/tutorial.md"), {})
+    assert capsys.readouterr().out.splitlines() == [f"{worker.name} 'A fact.'"] * 6
+
+
 def test_the_chat_examples_run_on_stand_ins_for_their_models(redis_url, chat_models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Image.new("RGB", (50, 30)).save("photo.jpg")
