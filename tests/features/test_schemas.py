@@ -75,6 +75,8 @@ def test_a_keyword_that_rules_out_no_array_is_accepted(idle):
         (TEXT | {"format": "starts_with", "pattern": r"^a\..*"}, ["a.b"], ["ab"]),
         (TEXT | {"format": "ends_with", "allOf": [{"pattern": "^a.*"}, {"pattern": ".*b$"}]}, ["axb"], ["a", "b"]),
         (TEXT | {"pattern": "^[.].$"}, [".a"], ["aa", ".\r"]),
+        (TEXT | {"pattern": "^[[:digit:].]+$"}, ["1.2"], ["1a2"]),
+        (TEXT | {"pattern": "^[].]+$"}, ["]."], ["]a"]),
         (TEXT | {"maxLength": 2**53}, ["a"], [1]),
         ({"anyOf": [{"not": {}}, TEXT]}, ["a"], [1]),
         (OBJECT | {"properties": {"a": {"not": {}}}}, [{}], [{"a": 1}]),

@@ -2,8 +2,10 @@
 
 import re
 
+# A class does not end at a `]` that comes first in it, nor at the end of a named class such as `[:digit:]`.
+_CLASS = r"\[\^?\]?(?:\\.|\[:\^?\w+:\]|[^\]\\])*\]?"
 # An escape, a class, the opening of a lookaround, or any other character.
-_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
+_PIECE = re.compile(rf"\\.|{_CLASS}|\(\?<?[=!]|.", re.DOTALL)
 _LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 _WORD_BOUNDARIES = (r"\b", r"\B")
 _DOT_TAKES_ALL = re.compile(r"\(\?[a-zA-Z]*s")
