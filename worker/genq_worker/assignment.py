@@ -14,6 +14,7 @@ from genq_worker.transcript import Transcript
 from genq_worker.unsent import Unsent
 
 _REPORT_BYTES = 2**20  # A job that has more to say than this says the rest in later reports.
+_STOPPED = ("cancelled", "timeout")  # RQ keeps no outcome for a job that ends in these ways.
 
 
 class Claim(NamedTuple):
@@ -47,7 +48,7 @@ class Report(NamedTuple):
     events: list[str]
     ending: str  # A finish reason, "failed", "handed back" or "too long"; empty while the job goes on.
     needs: dict[str, int]  # With "too long".
-    outcome: list[str]
+    outcome: list[bytes]  # For RQ. Empty if it has been uploaded.
 
 
 class Assignment:
@@ -76,6 +77,7 @@ class Assignment:
         # How the job ends if no larger worker can go on with it. It is held back until Redis has said so.
         self._last_resort: Update | None = None
         self._needs: dict[str, int] = {}
+        self._large_ending: tuple[End, list[bytes]] | None = None  # See `finish_with`.
 
     @property
     def is_over(self) -> bool:
@@ -84,7 +86,14 @@ class Assignment:
 
     @property
     def has_more_to_report(self) -> bool:
-        return bool(self._unconfirmed or self.ending)
+        return bool(self._unconfirmed or self.ending) and not self.awaits_upload
+
+    @property
+    def awaits_upload(self) -> bool:
+        """It has finished with a result that is too large for a report."""
+        has_result = isinstance(self.ending, str) and self.ending not in _STOPPED
+        is_large = self.transcript.logprob_bytes > _REPORT_BYTES
+        return has_result and is_large and not (self._large_ending or self.dismissed)
 
     @property
     def usage(self) -> Usage:
@@ -126,7 +135,7 @@ class Assignment:
         job = self.job
         if update.ending and update.token_ids and job and job.needs_to_go_on:
             is_out_of_room = job.completion_tokens == job.max_tokens and not isinstance(update.ending, JobFailed)
-            if is_out_of_room:  # The next worker draws this token again, since text held back comes out with it here.
+            if is_out_of_room:  # The last token is left for the next worker, since it would flush text held back.
                 self._ask_for_larger_worker(job.needs_to_go_on, update)
                 return
         self._take(update)
@@ -142,14 +151,15 @@ class Assignment:
         self._write_unsent()
         events: list[str] = []
         size = 0
-        for group in self._unconfirmed:
+        # A job's last events go with its end event. Without that, it would be resumed past its last token.
+        for group in () if self.awaits_upload else self._unconfirmed:
             if size > _REPORT_BYTES:
                 break
             events += group
             size += sum(map(len, group))
-        is_whole = self._confirmed_seq + len(events) == self._last_seq
+        is_whole = self._confirmed_seq + len(events) == self._last_seq and not self.awaits_upload
         ending = ""
-        outcome: list[str] = []
+        outcome: list[bytes] = []
         if self.ending and not self.is_log_loaded:  # Redis writes the end event, from the log.
             ending = "cancelled"
         elif self.ending and is_whole:
@@ -165,6 +175,20 @@ class Assignment:
         while self._confirmed_seq < report.first_seq + len(report.events) - 1:
             self._confirmed_seq += len(self._unconfirmed.popleft())
 
+    def end_event(self) -> End:
+        """It stays out of the transcript, since a cancel that got to Redis first replaces it."""
+        fields = self._next() | self._unsent.sampled | {"usage": self.usage}
+        if isinstance(self.ending, JobFailed):
+            return End(error=Error(code=self.ending.code, message=self.ending.message), **fields)
+        return End(finish_reason=self.ending, **fields)
+
+    def success_fields(self, end: End) -> list[bytes]:
+        return records.success_fields(self.transcript.result_json(end, self.model), self._settings.name)
+
+    def finish_with(self, end: End, outcome: list[bytes]) -> None:
+        """Ends the wait for an upload. `outcome` is what the last report must still carry."""
+        self._large_ending = end, outcome
+
     def _take(self, update: Update) -> None:
         self._unsent.absorb(update)
         self.ending = update.ending
@@ -179,16 +203,17 @@ class Assignment:
         self._needs = needs._asdict() | {"patience": round(patience * 1000)}
         self._last_resort = last_resort
 
-    def _end(self, ending: Ending) -> tuple[End, str, list[str]]:
-        """The end event stays out of the transcript, since a cancel that got to Redis first replaces it."""
-        fields = self._next() | self._unsent.sampled | {"usage": self.usage}
+    def _end(self, ending: Ending) -> tuple[End, str, list[bytes]]:
         if isinstance(ending, JobFailed):
-            end = End(error=Error(code=ending.code, message=ending.message), **fields)
-            return end, "failed", records.outcome_fields(ending, self._settings.name)
-        end = End(finish_reason=ending, **fields)
-        if ending in ("cancelled", "timeout"):  # RQ keeps no outcome for these.
-            return end, ending, []
-        return end, ending, records.outcome_fields(self.transcript.result_json(end, self.model), self._settings.name)
+            outcome = [field.encode() for field in records.failure_fields(ending, self._settings.name)]
+            return self.end_event(), "failed", outcome
+        if ending in _STOPPED:
+            return self.end_event(), ending, []
+        if self._large_ending:
+            end, outcome = self._large_ending
+            return end, ending, outcome
+        end = self.end_event()
+        return end, ending, self.success_fields(end)
 
     def _write_unsent(self) -> None:
         drafts = self._unsent.take(self.job.prompt_tokens) if self.job else ()

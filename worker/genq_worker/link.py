@@ -7,10 +7,10 @@ from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
+from genq.outages import RETRY_DELAY
 from genq_protocol import RedisUnavailable
 from genq_protocol.store import Endpoint, Store
 
-_RETRY_DELAY = 0.25
 _SHORTEST_TIMEOUT = 0.25
 
 
@@ -44,7 +44,7 @@ class Link:
         """Other workers may have lost their leases through no fault of theirs."""
         self._up_since = time.monotonic()
 
-    async def attempt(self, script: str, *blobs: str, **arguments: Any) -> Any | None:
+    async def attempt(self, script: str, *blobs: bytes, **arguments: Any) -> Any | None:
         """None, after a pause, if the call failed. It may have run all the same."""
         return await self._attempt(self.store, script, *blobs, **arguments)
 
@@ -59,15 +59,15 @@ class Link:
     async def close(self) -> None:
         await asyncio.gather(self.store.close(), self._lease_store.close())
 
-    async def _attempt(self, store: Store, script: str, *blobs: str, **arguments: Any) -> Any | None:
+    async def _attempt(self, store: Store, script: str, *blobs: bytes, **arguments: Any) -> Any | None:
         began = time.monotonic()
         try:
-            reply = await store.run(script, *map(str.encode, blobs), **arguments)
+            reply = await store.run(script, *blobs, **arguments)
         except RedisUnavailable as error:
             if not self._failing:
                 self._log.warning("redis_unavailable", reason=str(error))
             self._failing.add(store)
-            await asyncio.sleep(_RETRY_DELAY)
+            await asyncio.sleep(RETRY_DELAY)
             return None
         if store in self._failing:
             self._failing.remove(store)

@@ -1,9 +1,14 @@
 """After a step, and on a timer: one round trip that publishes events and reads the cancel keys."""
 
+import asyncio
+
+from genq_protocol import End
+from genq_worker.assignment import Assignment
 from genq_worker.link import Link
 from genq_worker.presence import describe_worker
 from genq_worker.roster import Roster
 from genq_worker.settings import WorkerSettings
+from genq_worker.uploading import Uploader
 
 _POLL_INTERVAL = 0.1  # During a long step, finds a cancel key that was not announced, and tokens left unreported.
 
@@ -13,6 +18,8 @@ class Reporter:
         self._settings = settings
         self._roster = roster
         self._link = link
+        self._uploader = Uploader(link.store)
+        self._uploading: set[Assignment] = set()
         self._stopping = False
 
     def stop_when_empty(self) -> None:
@@ -21,15 +28,21 @@ class Reporter:
 
     async def run(self) -> None:
         roster = self._roster
-        while roster.assignments or not self._stopping:
-            next_timeout = roster.stop_overdue() or _POLL_INTERVAL
-            await roster.has_news.wait(min(next_timeout, _POLL_INTERVAL))
-            steps = roster.stepper.steps
-            roster.collect()
-            if not roster.assignments or await self._report():
-                roster.stepper.note_reported(steps)
+        async with asyncio.TaskGroup() as uploads:
+            while roster.assignments or not self._stopping:
+                next_timeout = roster.stop_overdue() or _POLL_INTERVAL
+                await roster.has_news.wait(min(next_timeout, _POLL_INTERVAL))
+                steps = roster.stepper.steps
+                roster.collect()
+                if not roster.assignments or await self._report(uploads):
+                    roster.stepper.note_reported(steps)
 
-    async def _report(self) -> bool:
+    async def _upload(self, assignment: Assignment, end: End) -> None:
+        await self._uploader.upload(assignment, end)
+        self._uploading.remove(assignment)
+        self._roster.has_news.ring()
+
+    async def _report(self, uploads: asyncio.TaskGroup) -> bool:
         """Returns whether Redis took it."""
         roster = self._roster
         # Newest first: each job that is handed back goes in front of the one before.
@@ -37,6 +50,10 @@ class Reporter:
         reports = [
             assignment.report(roster.trial.role_of(assignment) if roster.trial else "") for assignment in assignments
         ]
+        for assignment in assignments:  # Only now has it written the events that come before its end event.
+            if assignment.awaits_upload and assignment not in self._uploading:
+                self._uploading.add(assignment)
+                uploads.create_task(self._upload(assignment, assignment.end_event()))
         verdicts = await self._link.attempt(
             "report",
             *(part for report in reports for part in report.outcome),

@@ -38,7 +38,7 @@ class WorkerSettings:
             "worker_lost", f"{self.attempts} workers died or hung with this job, the last of them running it alone."
         )
         error = {"code": failure.code, "message": failure.message}
-        return {"attempts": self.attempts, "error": error, "outcome": records.outcome_fields(failure, self.name)}
+        return {"attempts": self.attempts, "error": error, "outcome": records.failure_fields(failure, self.name)}
 
     @property
     def lease_ms(self) -> int:

@@ -18,6 +18,7 @@ _MOST_LOGPROB_BYTES = 256 * 2**20  # Redis takes no value over 512 MiB, and RQ's
 class Transcript:
     def __init__(self) -> None:
         self.completion_tokens = 0
+        self.logprob_bytes = 0
         self._scored_prompt_tokens = 0
         self._events: list[LogEntry] = []  # Without their log-probabilities.
         self._logprobs: dict[str, list[bytes]] = {"logprobs": [], "prompt_logprobs": []}
@@ -28,7 +29,9 @@ class Transcript:
         if isinstance(event, Prefill | Sampled) and event.logprobs:
             if isinstance(event, Prefill):
                 self._scored_prompt_tokens += len(event.logprobs)
-            self._logprobs[_result_field(event)].append(_without_brackets(event.logprobs))
+            as_json = _without_brackets(event.logprobs)
+            self._logprobs[_result_field(event)].append(as_json)
+            self.logprob_bytes += len(as_json)
             event = event.model_copy(update={"logprobs": None})
         self._events.append(event)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -86,18 +86,23 @@ class Connection:
             self._script_hashes[source] = await self.call("SCRIPT", "LOAD", source)
             return await self.call("EVALSHA", self._script_hashes[source], 0, *arguments)
 
+    async def run_command(self, command: Sequence[str | bytes]) -> Any:
+        async with self.fail_on_silence(self._endpoint.timeout):
+            return await self.call(*command)
+
     async def call(self, *command: str | bytes | int) -> Any:
         await self.send(*command)
         return await self.receive()
 
     async def send(self, *command: str | bytes | int) -> None:
-        packed = b"".join(self._redis.pack_command(*command))
-        for start in range(0, len(packed), _PIECE_BYTES):
+        packed = self._redis.pack_command(*map(_view_if_large, command))
+        has_many_pieces = sum(map(len, packed)) > _PIECE_BYTES
+        for piece in _in_pieces(packed) if has_many_pieces else [b"".join(packed)]:
             if not self.is_open:  # redis-py would quietly open another.
                 raise ConnectionResetError("The connection was closed.")
-            await self._redis.send_packed_command(packed[start : start + _PIECE_BYTES], check_health=False)
-            if len(packed) > _PIECE_BYTES:
-                self._timer.note_sent(_PIECE_BYTES)
+            await self._redis.send_packed_command(piece, check_health=False)
+            if has_many_pieces:
+                self._timer.note_sent(len(piece))
 
     async def receive(self) -> Any:
         return await self._redis.read_response()
@@ -125,6 +130,19 @@ class Connection:
         transport, self._transport = self._transport, None
         if transport and not transport.is_closing():
             transport.abort()
+
+
+def _view_if_large(argument: str | bytes | int) -> str | bytes | int | memoryview:
+    """redis-py copies every argument but a view, and a large copy would stall the loop."""
+    if isinstance(argument, bytes) and len(argument) > _PIECE_BYTES:
+        return memoryview(argument)
+    return argument
+
+
+def _in_pieces(parts: list[bytes]) -> Iterator[bytes]:
+    for part in parts:
+        for start in range(0, len(part), _PIECE_BYTES):
+            yield bytes(part[start : start + _PIECE_BYTES])
 
 
 def _limit_unsent_bytes(sock: socket.socket) -> None:

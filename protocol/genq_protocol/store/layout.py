@@ -31,6 +31,7 @@ KEYS: dict[str, str] = {
     "affinity": "genq:affinity",
     "log": "genq:log:",
     "cancel": "genq:cancel:",
+    "upload": "genq:upload:",
     "group": "genq:group:",
     "leases": "genq:leases",
     "deadlines": "genq:deadlines",

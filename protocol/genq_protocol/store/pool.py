@@ -1,7 +1,7 @@
 """A few connections that calls take turns at."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from redis import RedisError, ResponseError
@@ -9,6 +9,8 @@ from redis import RedisError, ResponseError
 from genq_protocol.store.connection import Connection, Silence
 from genq_protocol.store.endpoint import Endpoint
 from genq_protocol.store.failures import is_from_replica
+
+Call = Callable[[Connection], Awaitable[Any]]
 
 _SIZE = 4
 
@@ -24,7 +26,7 @@ class Pool:
         self._outage: Exception | None = None  # Why a new connection failed, until some call succeeds.
         self.database = self._idle[0].database
 
-    async def run_script(self, source: str, arguments: list[str | bytes]) -> Any:
+    async def run(self, call: Call) -> Any:
         """Waits for its turn with no time limit, since a long line says nothing about Redis."""
         earlier_outage = self._outage
         async with self._turns:
@@ -33,7 +35,7 @@ class Pool:
                 raise self._outage.with_traceback(None)
             connection = self._take()
             try:
-                reply = await self._run_on(connection, source, arguments)
+                reply = await self._run_on(connection, call)
             finally:
                 if connection not in self._trusted:
                     await connection.close()
@@ -53,19 +55,19 @@ class Pool:
         self._idle.remove(connection)
         return connection
 
-    async def _run_on(self, connection: Connection, source: str, arguments: list[str | bytes]) -> Any:
+    async def _run_on(self, connection: Connection, call: Call) -> Any:
         if connection.is_open and await connection.was_hung_up():
             await self._discard(connection)
         if connection.is_open:
             try:
-                return await self._attempt(connection, source, arguments)
+                return await self._attempt(connection, call)
             except RedisError as error:
                 # After a failover, the address may already lead to the new primary.
                 if not is_from_replica(error):
                     raise
         await self._open(connection)
         try:
-            return await self._attempt(connection, source, arguments)
+            return await self._attempt(connection, call)
         except RedisError as error:
             if isinstance(error, Silence) or is_from_replica(error):
                 self._outage = error
@@ -79,9 +81,9 @@ class Pool:
             raise
         self._trusted.add(connection)
 
-    async def _attempt(self, connection: Connection, source: str, arguments: list[str | bytes]) -> Any:
+    async def _attempt(self, connection: Connection, call: Call) -> Any:
         try:
-            return await connection.run_script(source, arguments)
+            return await call(connection)
         except (RedisError, OSError) as error:
             if is_from_replica(error) or not isinstance(error, ResponseError):
                 await self._discard(connection)

@@ -1,5 +1,6 @@
 """RQ's records of a job, its outcome and a worker, written by RQ's own classes."""
 
+import base64
 import hashlib
 import json
 import math
@@ -32,12 +33,7 @@ _BYTES_PER_TOKEN = 3  # Low, so that a worker rarely takes a prompt that it has 
 _TOKENS_PER_IMAGE = 1000
 _SMALL_BYTES = 2**18
 _ENVELOPE_BYTES = 100  # What RQ writes around the request.
-
-
-class _AlreadySerialized(JSONSerializer):
-    @staticmethod
-    def dumps(value: bytes | None, *_args: Any, **_options: Any) -> bytes:
-        return value or b"null"
+_BASE64_SLICE = 3 * 2**18  # A multiple of three, so that slices need no padding.
 
 
 def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
@@ -97,22 +93,16 @@ def read_request(data: bytes) -> Request:
         raise JobFailed("invalid_request", f"The request is invalid: {describe(error)}") from error
 
 
-def outcome_fields(outcome: bytes | JobFailed, worker: str) -> list[str]:
-    """An entry of RQ's result stream, as names and values in turn. A success is a `Result` as JSON."""
-    if isinstance(outcome, JobFailed):
-        kind, value, failure = RqResult.Type.FAILED, None, f"{outcome.code}: {outcome.message}"
-    else:
-        kind, value, failure = RqResult.Type.SUCCESSFUL, outcome, None
-    record = RqResult(
-        "",
-        kind,
-        _UNUSED,
-        return_value=value,
-        exc_string=failure,
-        worker_name=worker,
-        serializer=_AlreadySerialized,
-    )
-    return [str(part) for pair in record.serialize().items() for part in pair]
+def failure_fields(failure: JobFailed, worker: str) -> list[str]:
+    """An entry of RQ's result stream, as names and values in turn."""
+    return _outcome_fields(RqResult.Type.FAILED, worker, f"{failure.code}: {failure.message}")
+
+
+def success_fields(result_json: bytes, worker: str) -> list[bytes]:
+    """Like `failure_fields`. RQ would encode the result in one call, which holds the GIL throughout."""
+    starts = range(0, len(result_json), _BASE64_SLICE)
+    encoded = b"".join(base64.b64encode(result_json[start : start + _BASE64_SLICE]) for start in starts)
+    return [*map(str.encode, _outcome_fields(RqResult.Type.SUCCESSFUL, worker)), b"return_value", encoded]
 
 
 def worker_fields(name: str, queues: list[str]) -> dict[str, Any]:
@@ -120,6 +110,11 @@ def worker_fields(name: str, queues: list[str]) -> dict[str, Any]:
     worker.hostname, worker.pid = socket.gethostname(), os.getpid()
     worker.birth_date = worker.last_heartbeat = now()
     return worker.serialize()
+
+
+def _outcome_fields(kind: RqResult.Type, worker: str, failure: str | None = None) -> list[str]:
+    record = RqResult("", kind, _UNUSED, exc_string=failure, worker_name=worker, serializer=JSONSerializer)
+    return [str(part) for pair in record.serialize().items() for part in pair]
 
 
 def _lowest_format(request: Request) -> int:

@@ -12,7 +12,7 @@ from genq_protocol.errors import RedisUnavailable
 from genq_protocol.store import layout, scripts
 from genq_protocol.store.endpoint import Endpoint
 from genq_protocol.store.failures import explain
-from genq_protocol.store.pool import Pool
+from genq_protocol.store.pool import Call, Pool
 from genq_protocol.store.subscriptions import Subscriptions
 
 
@@ -35,16 +35,23 @@ class Store:
 
     async def run(self, script: str, *blobs: bytes, **arguments: Any) -> Any:
         """Run lua/<script>.lua, which sees `arguments` as `call` and `blobs` from ARGV[2] on."""
+        if script not in self._sources:
+            self._sources[script] = scripts.source(script, self.channels)
+        call = json.dumps(arguments | {"stamp": utcformat(now())}, separators=(",", ":"))
+        return await self._call(lambda connection: connection.run_script(self._sources[script], [call, *blobs]))
+
+    async def run_command(self, *command: str | bytes) -> Any:
+        """For a value so large that passing it through a script would stall Redis."""
+        return await self._call(lambda connection: connection.run_command(command))
+
+    async def _call(self, call: Call) -> Any:
         if self.closed:
             raise RedisUnavailable("The client is closed.")
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
             raise RuntimeError("An AsyncClient works in one event loop only. Make a new one in this loop.")
-        if script not in self._sources:
-            self._sources[script] = scripts.source(script, self.channels)
-        call = json.dumps(arguments | {"stamp": utcformat(now())}, separators=(",", ":"))
         # The command runs on if its caller is cancelled. So its connection stays usable, or is found to be dead.
-        command = asyncio.ensure_future(self._pool.run_script(self._sources[script], [call, *blobs]))
+        command = asyncio.ensure_future(self._pool.run(call))
         self._in_flight.add(command)
         command.add_done_callback(self._settled)
         try:

@@ -1,7 +1,7 @@
 -- One page of a job's log: its events from seq `call.first` on, until they come to PAGE_BYTES.
 -- With `call.only_if_ended`, a job that has not ended gives no events. Returns nil for an unknown job, and otherwise {
 --   the seq before the log's first, 1 if the job has ended, the events, the log's last seq, the job's queue,
---   its request if it ended without ever starting,
+--   its request if the caller wants a result and it was cancelled before it started,
 --   the first `call.mark_bytes` of the event before the page, which show a reader that the log is still the same }
 
 local PAGE_BYTES = 256 * 1024
@@ -36,7 +36,8 @@ local length = command('LLEN', key)
 local index = math.max(0, call.first - base - 1)
 
 local events = (job.ended or not call.only_if_ended) and read_page(key, index, length) or {}
-local request = job.ended and length == 1 and command('HGET', job.key, 'data') or ''
+local needs_request = call.only_if_ended and job.ended and job.final == 'canceled' and length == 1
+local request = needs_request and command('HGET', job.key, 'data') or ''
 local has_mark = call.mark_bytes and index > 0 and index <= length
 local mark = has_mark and command('LINDEX', key, index - 1):sub(1, call.mark_bytes) or ''
 return {base, job.ended and 1 or 0, events, base + length, job.queue, request, mark}

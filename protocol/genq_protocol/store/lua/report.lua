@@ -1,6 +1,7 @@
 -- One round trip for all of a worker's jobs: check ownership, log and publish events, read the cancel key.
 -- A report is {id, execution, its role, the seq of its first event, its events, how it ends or '', what it needs
 -- if it is too long for the worker, how many of the arguments from ARGV[2] on are its outcome for RQ}.
+-- A job that has finished gives no outcome if it has uploaded it (see upload.lua).
 -- Repeating a call is harmless. Returns 'ok', 'cancel', 'done', 'lost', 'full' or 'largest' for each report.
 
 -- The first id in the queue that was submitted after this job. Going back in front of it, the job keeps its turn.
@@ -30,10 +31,24 @@ local function pass_to_larger_worker(job, needs)
     return true
 end
 
+local HAS_RESULT = {stop = true, length = true, tool_calls = true}
+
+-- Returns whether the upload was there.
+local function move_upload_into_place(job)
+    local upload, results = KEY.upload .. job.id .. ':' .. job.execution, KEY.results .. job.id
+    if command('XLEN', upload) == 0 then return false end
+    command('RENAME', upload, results)
+    command('PERSIST', results)
+    return true
+end
+
 local function deliver(outcome, id, execution, role, first_seq, events, ending, needs)
     local job = load(id)
     if not job or job.execution == execution and job.status ~= 'started' then job = settle(id) end  -- RQ's doing.
-    if not job or job.execution ~= execution or job.status ~= 'started' then return 'lost' end
+    if not job or job.execution ~= execution or job.status ~= 'started' then
+        command('DEL', KEY.upload .. id .. ':' .. execution)
+        return 'lost'
+    end
     local cancelled = cancel_requested(job)
     -- Whoever cancelled was told that it worked, so no other ending may win the race.
     if cancelled and ending ~= '' and ending ~= 'cancelled' then return 'cancel' end
@@ -43,7 +58,9 @@ local function deliver(outcome, id, execution, role, first_seq, events, ending, 
 
     if #events > 0 then
         local logged = last_seq(job)
-        if first_seq > logged + 1 then  -- Redis has lost writes. The job resumes from what is left.
+        local was_uploaded = HAS_RESULT[ending] and #outcome == 0
+        -- If Redis has lost writes, the job resumes from what is left.
+        if first_seq > logged + 1 or was_uploaded and not move_upload_into_place(job) then
             put_back(job, now)
             return 'lost'
         end

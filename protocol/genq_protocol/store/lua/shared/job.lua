@@ -161,7 +161,7 @@ local function release(job)
     command('ZREM', KEY.leases, job.id)
     command('ZREM', KEY.started .. job.queue, execution)
     command('SREM', KEY.worker .. (job.worker or '') .. ':executions', execution)
-    command('DEL', KEY.execution .. execution, KEY.executions .. job.id)
+    command('DEL', KEY.execution .. execution, KEY.executions .. job.id, KEY.upload .. execution)
     set(job, {execution = false, claimed = false, role = false})
 end
 
