@@ -152,7 +152,8 @@ class Assignment:
         events: list[str] = []
         size = 0
         # A job's last events go with its end event. Without that, it would be resumed past its last token.
-        for group in () if self.awaits_upload else self._unconfirmed:
+        groups = list(self._unconfirmed)[:-1] if self.awaits_upload else self._unconfirmed
+        for group in groups:
             if size > _REPORT_BYTES:
                 break
             events += group
