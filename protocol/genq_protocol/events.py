@@ -106,6 +106,7 @@ class End(Sampled):
 
     type: Literal["end"] = "end"
     finish_reason: FinishReason | str | None = None  # A newer worker may have more reasons.
+    stopped_early: bool | None = None  # True if a stop string or token ended an answer before it fit its constraint.
     error: Error | None = None
     usage: Usage
 

@@ -45,6 +45,7 @@ class Result(Output):
     logprobs: list[Logprob] | None
     prompt_logprobs: list[Logprob] | None
     finish_reason: FinishReason | str  # A newer worker may have more reasons.
+    stopped_early: bool = False  # A stop string or token ended the answer before it fit its constraint.
     usage: Usage
     timings: Timings
     sampling: UsedSampling
@@ -63,6 +64,8 @@ class Result(Output):
         """The answer as a pydantic model. Raises `ValueError` unless it is complete and valid."""
         if self.finish_reason != "stop":
             raise ValueError(f"There is no complete answer to parse: finish_reason is {self.finish_reason!r}.")
+        if self.stopped_early:
+            raise ValueError("There is no complete answer to parse: a stop string or token cut it short.")
         return model.model_validate_json(self.text)
 
     @staticmethod
@@ -117,6 +120,7 @@ class ResultBuilder:
             logprobs=self._logprobs or (None if sampling.logprobs is None else []),
             prompt_logprobs=self._prompt_logprobs or (None if sampling.prompt_logprobs is None else []),
             finish_reason=end.finish_reason,
+            stopped_early=bool(end.stopped_early),
             usage=end.usage,
             timings=self._timings(end),
             sampling=sampling,

@@ -3,12 +3,13 @@
 import json
 
 import pytest
+from pydantic import RootModel
 
 from genq import Request, Result, Sampling
 from genq.batch.completeness import why_incomplete
 from tests.batch.rows import codes, row
 from tests.support.chats import TOOLS
-from tests.support.engines import user
+from tests.support.engines import load, user
 from tests.support.fleet import MODEL
 
 WHOLE = {"const": {"a": "x", "b": "y"}}
@@ -56,11 +57,44 @@ def test_a_constrained_answer_that_is_cut_off_is_an_error_that_keeps_its_text_th
     assert (mended.status, len(bench.started)) == (0, 1) and "2 rows were cut off" in mended.stderr
 
 
+def test_a_stop_makes_a_row_incomplete_just_if_the_text_that_is_left_does_not_fit(bench, tiny):
+    dash, letter_c = load(tiny).checkpoint.tokenizer.encode("-c", add_special_tokens=False)
+    cases = [
+        ({"regex": "abc-def", "stop": "-"}, "abc", "incomplete"),
+        ({"regex": "abc-def", "stop": "def"}, "abc-", "incomplete"),
+        ({"regex": "abc-def", "stop": "a"}, "", "incomplete"),
+        ({"regex": "abc-def", "stop_token_ids": [dash]}, "abc", "incomplete"),
+        ({"grammar": 'root ::= "é-def"', "stop": "-"}, "é", "incomplete"),
+        ({"json_schema": {"const": 12345}, "stop": "4"}, "123", "incomplete"),
+        ({"regex": "ab-(cd)?", "stop": "cd", "logit_bias": {letter_c: 100}}, "ab-", None),
+        ({"regex": "abc-def", "stop": "fg"}, "abc-def", None),
+        ({"grammar": 'root ::= "abc"', "stop": "-"}, "abc", None),
+        ({"regex": "é(-def)?", "stop": "-", "ignore_eos": True, "logit_bias": {dash: 100}}, "é", None),
+    ]
+    bench.write([row(index, max_tokens=99, **fields) for index, (fields, _, _) in enumerate(cases)])
+    bench.start_worker()
+    rows = bench.run().rows
+    assert [each["text"] for each in rows] == [text for _, text, _ in cases]
+    assert codes(rows) == [code for _, _, code in cases]
+
+
+def test_an_answer_that_a_stop_cut_short_is_not_parsed(fleet, client):
+    fleet.start()
+    result = client.submit("Hi", sampling=Sampling(json_schema={"const": 12345}, stop="4")).result()
+    assert result.text == "123"
+    with pytest.raises(ValueError, match="cut it short"):
+        result.parse(RootModel[int])
+
+
 @pytest.mark.parametrize(
     ("asked", "ended", "is_incomplete"),
     [
         ({"tools": TOOLS, "tool_choice": "required"}, {"finish_reason": "length"}, True),
-        ({"tools": TOOLS, "tool_choice": "required", "sampling": {"stop": "}"}}, {"finish_reason": "stop"}, True),
+        (
+            {"tools": TOOLS, "tool_choice": "required", "sampling": STOPS},
+            {"finish_reason": "stop", "stopped_early": True},
+            True,
+        ),
         ({"tools": STRICT}, {"finish_reason": "length", "failed_tool_calls": FAILED_CALL}, True),
         ({"tools": STRICT}, {"finish_reason": "length"}, False),
         ({"tools": STRICT, "sampling": STOPS}, {"finish_reason": "stop", "failed_tool_calls": FAILED_CALL}, True),

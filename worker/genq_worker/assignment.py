@@ -181,6 +181,8 @@ class Assignment:
         fields = self._next() | self._unsent.sampled | {"usage": self.usage}
         if isinstance(self.ending, JobFailed):
             return End(error=Error(code=self.ending.code, message=self.ending.message), **fields)
+        if self.ending == "stop" and self.job and self.job.stopped_early:
+            fields["stopped_early"] = True
         return End(finish_reason=self.ending, **fields)
 
     def success_fields(self, end: End) -> list[bytes]:

@@ -1,7 +1,5 @@
 """Tells whether an answer that had to have a certain form was finished."""
 
-import json
-
 from genq_protocol import Request, Result
 from genq_protocol.tools import is_strict
 
@@ -35,14 +33,4 @@ def _was_stopped_early(request: Request, result: Result) -> bool:
     # A call that is held to a grammar can fail only by being cut off.
     if result.failed_tool_calls and (request.must_call or all(map(is_strict, request.callable_tools))):
         return True
-    if result.tool_calls:
-        return False
-    return request.must_call or (sampling.json_schema is not None and not _is_json(result.text))
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+    return result.stopped_early
