@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from redis import Redis
@@ -302,3 +302,13 @@ def test_jobs_that_depend_on_ours_are_queued_when_all_of_those_finish(client, fl
     fleet.start(writes="abc")
     assert ours.result(60).text == "abc"
     assert (other.job_ids, other.deferred_job_registry.get_job_ids()) == ([theirs.id], [never.id])
+
+
+def test_an_ended_job_that_rq_schedules_runs_again(client, fleet, rq):
+    queue, job = Queue(QUEUE, **rq), client.submit("a")
+    job.cancel()
+    queue.schedule_job(Job.fetch(job.id, **rq), datetime.now(UTC) + timedelta(hours=1))
+    assert job.status() == "scheduled"
+    rq["connection"].zadd(queue.scheduled_job_registry.key, {job.id: 1})
+    fleet.start(writes="abc")
+    assert job.result(60).text == "abc"

@@ -164,7 +164,7 @@ def _would_drop(index: int, message: Message) -> JobFailed:
     if message.role in ("system", "developer"):
         advice = "Put its text in a system message at the start, or in a user message."
     elif message.tool_calls:
-        advice = "It takes no tool_calls, or only one in a message."
+        advice = "It takes no tool_calls" + (", or only one in a message." if len(message.tool_calls) > 1 else ".")
     return JobFailed(
         "unsupported", f"This model's chat template would drop messages[{index}], of role {message.role!r}. {advice}"
     )

@@ -276,6 +276,8 @@ local function reconcile(job)
     elseif job.status == 'queued' and (job.ended or job.execution) and is_on_queue(job) then  -- Queued again.
         release(job)
         open(job)
+    elseif job.ended and job.status == 'scheduled' and command('ZSCORE', KEY.scheduled .. job.queue, job.id) then
+        open(job)  -- Scheduled to run again.
     elseif status and job.status ~= status then  -- Saved from a stale copy, or cancelled after it had ended.
         job.status = status
         command('HSET', job.key, 'status', status)
