@@ -4,13 +4,13 @@ import sys
 import time
 
 from genq_engine import Engine, EngineSettings, Update
-from genq_engine.text.pieces import Text
+from genq_engine.frontend.text.pieces import Text
 from genq_protocol.store import Endpoint
-from genq_worker.logs import make_logger
-from genq_worker.process import serve_and_exit
+from genq_worker.observe.logs import make_logger
+from genq_worker.runtime.process import serve_and_exit
+from genq_worker.runtime.stepper import REPORT_INTERVAL
 from genq_worker.service import Worker
 from genq_worker.settings import WorkerSettings
-from genq_worker.stepper import REPORT_INTERVAL
 
 NAME = "stand-in"
 SLOTS = 256

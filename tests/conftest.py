@@ -5,13 +5,13 @@ import signal
 
 import pytest
 
-from genq_worker.loading import prepare_openmp
+from genq_worker.runtime.loading import prepare_openmp
 
 prepare_openmp()
 
 from genq import Client  # noqa: E402
 from genq_protocol.store import Endpoint  # noqa: E402
-from genq_worker import private_redis  # noqa: E402
+from genq_worker.embedded import private_redis  # noqa: E402
 from tests.support.chats import save_chat_model  # noqa: E402
 from tests.support.fleet import MODEL, Fleet, RawRedis  # noqa: E402
 from tests.support.models import save_tiny  # noqa: E402

@@ -2,7 +2,10 @@
 
 import torch
 
-from genq_engine.hardware import (
+from genq_engine.core.block_pool import BlockPool
+from genq_engine.core.job import Job
+from genq_engine.core.scheduler import Scheduler
+from genq_engine.executor.hardware import (
     Sizes,
     choose_device,
     count_blocks,
@@ -11,16 +14,13 @@ from genq_engine.hardware import (
     size_steps,
     use_device,
 )
-from genq_engine.job import Job
+from genq_engine.executor.profiling import working_memory
+from genq_engine.executor.runner import Runner
 from genq_engine.kernels import choose_kernels
 from genq_engine.kernels.batch import StepLimits
 from genq_engine.models.checkpoint import Checkpoint, load_checkpoint
 from genq_engine.models.decoder import build_decoder
 from genq_engine.models.failures import explained
-from genq_engine.profiling import working_memory
-from genq_engine.runner import Runner
-from genq_engine.scheduling.block_pool import BlockPool
-from genq_engine.scheduling.scheduler import Scheduler
 from genq_engine.settings import EngineSettings
 
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import Self
 
 from genq_engine.assembly import assemble
-from genq_engine.capacity import Size
-from genq_engine.hardware import Sizes, use_device
-from genq_engine.intake import Intake
-from genq_engine.job import Ending, Job, Progress, Update
+from genq_engine.core.capacity import Size
+from genq_engine.core.intake import Intake
+from genq_engine.core.job import Ending, Job, Progress, Update
+from genq_engine.core.scheduler import FOREMOST, Chunk, Room, Scheduler
+from genq_engine.executor.hardware import Sizes, use_device
+from genq_engine.executor.runner import Runner
+from genq_engine.executor.turn import Choice, Turn
 from genq_engine.models.checkpoint import Checkpoint
-from genq_engine.runner import Runner
-from genq_engine.scheduling.scheduler import FOREMOST, Chunk, Room, Scheduler
 from genq_engine.settings import EngineSettings
-from genq_engine.turn import Choice, Turn
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority, Request
 
 
@@ -22,7 +22,7 @@ class Engine:
     """One thread calls `step`. Any thread may call the rest, and none of it waits for the model."""
 
     def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler[Job], runner: Runner, sizes: Sizes) -> None:
-        self._cheap_tokens = sizes.cheap_tokens  # A step of fewer is filled up with drafts.
+        self._draft_budget = sizes.draft_budget  # A step of fewer is filled up with drafts.
         self._overlaps = sizes.overlaps
         self._in_flight: Choice | None = None  # The last step's, if it has yet to be recorded.
         self.checkpoint = checkpoint
@@ -136,7 +136,7 @@ class Engine:
 
     def _drafts(self, chunks: list[Chunk[Job]]) -> dict[Job, list[int]]:
         drafts: dict[Job, list[int]] = {}
-        spare = self._cheap_tokens - sum(sum(chunk.lengths) for chunk in chunks)
+        spare = self._draft_budget - sum(sum(chunk.lengths) for chunk in chunks)
         decoding = [chunk.job for chunk in chunks if chunk.job.decoding] if spare > 0 else []
         if self._overlaps and (self._in_flight or not self._worth_drafting(decoding)):
             return drafts
@@ -148,7 +148,7 @@ class Engine:
 
     def _worth_drafting(self, jobs: list[Job]) -> bool:
         """A draft follows a job's last token, so the device must wait for the host. Half of the jobs must gain."""
-        return 0 < len(jobs) < self._cheap_tokens and 2 * sum(bool(job.draft(1)) for job in jobs) >= len(jobs)
+        return 0 < len(jobs) < self._draft_budget and 2 * sum(bool(job.draft(1)) for job in jobs) >= len(jobs)
 
     def _leave_in_flight(self, choice: Choice) -> bool:
         """Let the scheduler go on as if the step had run and drawn its tokens, if nothing more hangs on it."""

@@ -16,7 +16,7 @@ from genq_protocol import End, Event, GenqError, JobConflict, JobFailed, RedisUn
 from genq_protocol.events import LogEntry, UnknownEvent
 from genq_protocol.result import ResultBuilder, end_is_lost
 from genq_protocol.store import Store, layout, records
-from genq_protocol.store.bell import Bell
+from genq_protocol.store.wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class _Waiter:
     def __init__(self, store: Store, deadline: _Deadline) -> None:
         self._store = store
         self.deadline = deadline
-        self.news = Bell()
+        self.news = Wakeup()
 
     @property
     def poll_interval(self) -> float:
@@ -80,7 +80,7 @@ class _Waiter:
 
     async def sleep(self) -> None:
         # What has already arrived is read even when the time is up.
-        await self.news.wait(0 if self.news.rung else min(self.poll_interval, self.deadline.remaining()))
+        await self.news.wait(0 if self.news.is_pending else min(self.poll_interval, self.deadline.remaining()))
 
     async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         """Sit out an outage, until the time is up."""
@@ -141,7 +141,7 @@ class _Cursor:
         elif not self._may_have_missed:
             self._heard.append(entry)
             self._heard_bytes += len(entry)
-        self._waiter.news.ring()
+        self._waiter.news.notify()
 
     async def advance(self) -> list[Event]:
         """Some of the events that come next, if there are any yet."""
@@ -281,7 +281,7 @@ async def as_ended(store: Store, ids: Iterable[str], timeout: float | None) -> A
 
     def hear(channel: str, _message: bytes | None) -> None:
         heard_of.add(channel.removeprefix(prefix))
-        waiter.news.ring()
+        waiter.news.notify()
 
     async def ended_among(ids: list[str]) -> list[str]:
         statuses = await waiter.patiently(lambda: read_statuses(store, ids))

@@ -11,8 +11,8 @@ from openai.types.chat import ChatCompletion
 from genq import Result, Sampling
 from genq.batch import session
 from genq.batch.errors import PASSING_CODES
-from genq.batch.ledger import Entry
 from genq.batch.lines import Line
+from genq.batch.row_store import Entry
 from genq.batch.rows import read_row
 from genq.batch.window import Window
 from genq.cli.batch import batch

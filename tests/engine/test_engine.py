@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from genq_engine import hardware
+from genq_engine.executor import hardware
 from genq_protocol import JobFailed, ModelError, Request, Sampling
 from tests.support.engines import Gate, add, audit, drain, generate, greedy, load, random_ids
 

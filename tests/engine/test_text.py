@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from genq_engine import Progress
-from genq_engine.text.detokenizer import Detokenizer, special_tokens
-from genq_engine.text.stop_strings import StopStrings
+from genq_engine.frontend.text.detokenizer import Detokenizer, special_tokens
+from genq_engine.frontend.text.stop_strings import StopStrings
 from genq_protocol import Request, Sampling
 from tests.support.engines import add, drain, generate, load, script
 from tests.support.models import BOS, END_OF_TURN, EOS, SMOL, byte_tokenizer, save_tiny

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 import torch
 
 from genq import AsyncClient, RedisUnavailable, Request, Sampling
-from genq_worker.private_redis import find_server
+from genq_worker.embedded.private_redis import find_server
 from tests.support.chats import TOOLS, save_chat_model
 from tests.support.engines import Outcome, drain, load, user
 from tests.support.fleet import MODEL, eventually

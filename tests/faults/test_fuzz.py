@@ -10,7 +10,7 @@ import pytest
 
 from genq import Content, End, JobFailed, Prefill, Request, Result, Sampling, Started, ToolCalled, image_part
 from genq_engine import Update
-from genq_engine.chat.reply import Reply
+from genq_engine.frontend.replies.reply import Reply
 from genq_protocol import limits
 from genq_protocol.events import parse_event
 from genq_protocol.store import records

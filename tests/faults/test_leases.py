@@ -55,12 +55,12 @@ def test_a_step_forward_in_the_clock_is_no_death(client, fleet, redis, step_cloc
 def test_a_step_back_in_the_clock_delays_no_takeover(client, fleet, redis, step_clock):
     dead, job = fleet.start(writes="abc", gated=True, lease=0.5), client.submit("a")
     dead.gate.wait_until_held()
-    dead.service._link.store.closed = dead.service._link._lease_store.closed = True
+    dead.service._session.store.closed = dead.service._session._lease_store.closed = True
     step_clock(-3600)
     other = fleet.start(writes="abc", lease=0.5)
     assert job.result(PATIENCE).worker == other.name
     eventually(lambda: [worker.name for worker in client.workers()] == [other.name])
-    dead.service._link.store.closed = False
+    dead.service._session.store.closed = False
 
 
 def test_a_job_whose_only_worker_died_is_queued_and_not_running(client):
@@ -119,12 +119,12 @@ def test_a_request_that_takes_longer_than_a_lease_to_fetch_holds_up_no_other_job
 def test_a_large_log_is_resumed_and_summed_up_without_keeping_its_scores_as_objects(
     client, fleet, tiny, redis_url, monkeypatch
 ):
-    monkeypatch.setattr("genq_worker.assignment._REPORT_BYTES", 1)
+    monkeypatch.setattr("genq_worker.jobs.assignment._REPORT_BYTES", 1)
     prompt, sampling = random_ids(2000), Sampling(max_tokens=9, seed=1, logprobs=2, prompt_logprobs=20)
     first, job = fleet.start(gated=True), client.submit(prompt, sampling=sampling)
     first.gate.allow(6)
     next(event for event in job.stream(idle_timeout=PATIENCE) if event.type == "prefill" and event.done == 6 * 256)
-    transcript = first.service.roster.assignments[job.id].transcript
+    transcript = first.service.active_jobs.assignments[job.id].transcript
     assert [getattr(event, "logprobs", None) for event in transcript._events] == [None] * 7
     first.hand_back()
     fleet.start()

@@ -10,7 +10,7 @@ import trustme
 
 from genq import Client, JobFailed, JobNotFound, RedisUnavailable, Request, Sampling
 from genq_protocol.store import Endpoint
-from genq_worker import stepper
+from genq_worker.runtime import stepper
 from tests.support.engines import PATIENCE, generate, load
 from tests.support.fleet import MODEL, Fleet, eventually, wait_for_text
 from tests.support.servers import LossyProxy, free_port

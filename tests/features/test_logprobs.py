@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from genq_engine import Progress, hardware
+from genq_engine import Progress
+from genq_engine.executor import hardware
 from genq_protocol import JobFailed, Sampling
 from tests.support.engines import add, drain, generate, greedy, load, random_ids
 from tests.support.models import VOCAB_SIZE, Truth, save_tiny

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from genq_engine import Progress, Update
-from genq_engine.chat.reply import Reply
+from genq_engine.frontend.replies.reply import Reply
 from genq_protocol import JobFailed, Request, Sampling, ToolCall
 from tests.support.chats import CLOCK, TOOLS, WEATHER
 from tests.support.engines import Outcome, add, drain, generate, load, script, user

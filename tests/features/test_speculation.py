@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from genq_engine.speculation import Drafter
+from genq_engine.executor.speculation import Drafter
 from genq_protocol import Sampling
 from tests.features.test_together import FEW, SETTINGS, assert_same
 from tests.support.engines import add, drain, generate, greedy, load, random_ids, script

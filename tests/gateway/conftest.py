@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from genq_protocol.store import Endpoint
-from genq_worker import private_redis
+from genq_worker.embedded import private_redis
 from tests.support.engines import PATIENCE, load
 from tests.support.fleet import MODEL, Fleet, eventually
 from tests.support.servers import RedisServer

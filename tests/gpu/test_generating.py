@@ -33,7 +33,7 @@ def is_replayed(engine):
 def load_small(gpu, model, **settings):
     """With few buckets, since the interpreter is slow."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("genq_engine.hardware._MOST_REPLAYED", 8)
+        patch.setattr("genq_engine.executor.hardware._MOST_REPLAYED", 8)
         return gpu.load(model, **settings)
 
 

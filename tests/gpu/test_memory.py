@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from genq_engine import EngineSettings, hardware, is_device_error, profiling
+from genq_engine import EngineSettings, is_device_error
+from genq_engine.executor import hardware, profiling
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import AttentionLayer
 from genq_protocol import ModelError
@@ -61,7 +62,7 @@ def test_the_worst_step_has_every_token_and_row_that_the_scheduler_allows(tmp_pa
         return runner.decoder(batch, caches)
 
     decoder.layers = runner.decoder.layers
-    sizes = hardware.Sizes(5, chunk_size=128, max_scored=70, cheap_tokens=0, replayed_tokens=0, overlaps=False)
+    sizes = hardware.Sizes(5, chunk_size=128, max_scored=70, draft_budget=0, replayed_tokens=0, overlaps=False)
     profiling.run_worst_step(decoder, runner.kernels, engine.checkpoint, sizes)
     worst = batches[-1]
     assert (len(worst.token_ids), len(worst.logit_rows), worst.positions.max()) == (138, 80, max_context - 1)

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from genq import AsyncClient
 from genq.monitoring import MonitoringServer
 from genq_protocol.store import Endpoint, layout
-from genq_worker.monitor import Monitor
+from genq_worker.observe.monitor import Monitor
 from tests.support.engines import PATIENCE
 from tests.support.fleet import MODEL
 

@@ -17,7 +17,7 @@ from redis import AuthenticationError, Redis
 from genq import Client
 from genq.exporter import Exporter
 from genq_protocol.store import Endpoint, layout
-from genq_worker.redis_check import check_redis
+from genq_worker.redis.checks import check_redis
 from genq_worker.service import _HAND_BACK_PATIENCE
 from tests.support.fleet import MODEL, eventually
 

@@ -10,7 +10,7 @@ from genq.monitoring import MonitoringServer
 from genq_protocol import GenqError
 from genq_worker.commands import worker as command
 from genq_worker.embedded import in_background
-from genq_worker.monitor import Monitor
+from genq_worker.observe.monitor import Monitor
 from tests.support.engines import PATIENCE
 from tests.support.fleet import MODEL, eventually
 

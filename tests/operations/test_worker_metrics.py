@@ -3,7 +3,7 @@
 from genq import Request
 from genq_engine import Update
 from genq_protocol.store import layout
-from genq_worker.meter import Meter
+from genq_worker.observe.meter import Meter
 from tests.support.engines import greedy, load, random_ids
 from tests.support.fleet import MODEL, eventually, wait_for_text
 
@@ -22,7 +22,7 @@ def test_tokens_cache_hits_and_outcomes_add_up_to_the_results(client, fleet, wat
     assert metrics.value("genq_worker_cached_prompt_tokens_total") == cached > 0
     assert metrics.value("genq_worker_first_token_seconds_count") == 2
     assert metrics.value("genq_worker_running_jobs") == metrics.value("genq_worker_kv_cache_use_ratio") == 0
-    assert [value for value in vars(worker.service.roster.meter).values() if isinstance(value, dict)] == [{}, {}]
+    assert [value for value in vars(worker.service.active_jobs.meter).values() if isinstance(value, dict)] == [{}, {}]
 
 
 def test_the_first_token_is_timed_from_submission_and_each_later_one_is_a_gap(client, fleet, watch, redis):

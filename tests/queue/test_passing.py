@@ -35,7 +35,7 @@ def test_small_jobs_pass_prompts_that_do_not_fit_and_give_way_when_the_first_wou
 @pytest.mark.parametrize("endpoint", ["redis-server"], indirect=True)
 @pytest.mark.parametrize("field", [("genq_images", 1), ("genq_format", layout.FORMAT + 1)], ids=str)
 def test_a_job_is_found_behind_thousands_that_the_worker_passes_over(client, fleet, redis, monkeypatch, field):
-    monkeypatch.setattr("genq_worker.roster._MOST_ENCODING", 0)
+    monkeypatch.setattr("genq_worker.jobs.active._MOST_ENCODING", 0)
     ids = [job.id for job in client.submit_many([Request(prompt="a")] * 2500)]
     redis.eval("for _, id in ipairs(KEYS) do redis.call('HSET', 'rq:job:' .. id, unpack(ARGV)) end", 2500, *ids, *field)
     fleet.start(writes="abc")
@@ -52,7 +52,7 @@ def queue_for_other_workers(client, redis, count):
 
 @pytest.fixture
 def search_never_restarts(monkeypatch):
-    monkeypatch.setattr("genq_worker.queue_search._ENTRIES_RECHECKED_PER_SECOND", 0.001)
+    monkeypatch.setattr("genq_worker.redis.queue_search._ENTRIES_RECHECKED_PER_SECOND", 0.001)
 
 
 @pytest.mark.usefixtures("search_never_restarts")
@@ -76,8 +76,8 @@ def test_jobs_that_were_passed_over_for_lack_of_room_are_taken_once_there_is_som
     with_images = client.submit_many([Request(prompt="a")] * 40)
     for job in with_images:
         redis.hset(f"rq:job:{job.id}", "genq_images", 1)
-    monkeypatch.setattr("genq_worker.roster._MOST_ENCODING", 0)
+    monkeypatch.setattr("genq_worker.jobs.active._MOST_ENCODING", 0)
     fleet.start(writes="abc")
     client.submit("a").result(PATIENCE)
-    monkeypatch.setattr("genq_worker.roster._MOST_ENCODING", 2)
+    monkeypatch.setattr("genq_worker.jobs.active._MOST_ENCODING", 2)
     assert {job.result(PATIENCE).text for job in with_images} == {"abc"}

@@ -93,7 +93,7 @@ def test_a_step_longer_than_the_lease_loses_no_job(client, fleet, redis):
 
 def silence(worker):
     """From now on the worker's calls never reach Redis, until the function returned is called."""
-    link = worker.service._reporter._link
+    link = worker.service._reporter._session
     stores = link.store, link._lease_store
     for store in stores:
         store.closed = True
@@ -248,7 +248,7 @@ def test_a_suspect_runs_alone_until_it_has_passed_and_then_the_others_go_on(clie
     suspect = client.submit("a", priority="low")
     redis.hset(f"rq:job:{suspect.id}", mapping={"genq_suspicion": 2, "genq_crashes": 2})
     redis.delete("rq:suspended")
-    eventually(lambda: suspect.status() == "running" and worker.service._roster.trial)
+    eventually(lambda: suspect.status() == "running" and worker.service._active_jobs.trial)
     worker.gate.allow(20)
     wait_for_text(suspect, "a" * 19)
     assert redis.hget(f"rq:job:{bystander.id}", "genq_role") == b"paused"

@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import PreTrainedTokenizerFast
 
+from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.sampling.breakers import breakers_for
-from genq_engine.text.vocabulary import Vocabulary
 from genq_protocol import Request, Sampling
 from tests.sampling.plain import plain_chain, plain_dry
 from tests.support.engines import generate, greedy, load, random_ids

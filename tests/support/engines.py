@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from genq_engine import Engine, EngineSettings
-from genq_engine.text.pieces import Text
+from genq_engine.frontend.text.pieces import Text
 from genq_protocol import FailedCall, Request, Sampling, ToolCall
 
 PATIENCE = 60  # For things that must happen. Nothing waits this long unless the test is failing.

@@ -7,7 +7,7 @@ from redis.asyncio import Redis
 
 from genq.loop_thread import LoopThread
 from genq_worker.embedded import in_background
-from genq_worker.logs import make_logger
+from genq_worker.observe.logs import make_logger
 from genq_worker.service import Worker
 from genq_worker.settings import WorkerSettings
 from tests.support.engines import PATIENCE, Gate, load, script

@@ -9,8 +9,8 @@ import uuid
 from contextlib import ExitStack
 
 from genq_protocol.store import Endpoint
-from genq_worker.logs import make_logger
-from genq_worker.process import serve_and_exit
+from genq_worker.observe.logs import make_logger
+from genq_worker.runtime.process import serve_and_exit
 from genq_worker.service import Worker
 from genq_worker.settings import WorkerSettings
 from tests.support.engines import PATIENCE, load

@@ -4,9 +4,9 @@ import json
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
-from genq_engine.chat.formats import find_format
-from genq_engine.chat.template import ChatTemplate
-from genq_engine.prompting import Prompter
+from genq_engine.frontend.chat.template import ChatTemplate
+from genq_engine.frontend.prompting import Prompter
+from genq_engine.frontend.replies.formats import find_format
 from genq_protocol import Request
 
 NOON = datetime(2031, 3, 4, 12, tzinfo=UTC)

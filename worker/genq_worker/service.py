@@ -8,16 +8,16 @@ from structlog.typing import FilteringBoundLogger
 
 from genq_engine import Engine
 from genq_protocol.store import Endpoint
-from genq_worker.claimer import Claimer
-from genq_worker.fetching import Fetcher
-from genq_worker.health import Health
-from genq_worker.link import Link
-from genq_worker.presence import Presence
-from genq_worker.redis_check import check_redis, is_replica
-from genq_worker.reporter import Reporter
-from genq_worker.roster import Roster
+from genq_worker.jobs.active import ActiveJobs
+from genq_worker.observe.health import Health
+from genq_worker.redis.checks import check_redis, is_replica
+from genq_worker.redis.claimer import Claimer
+from genq_worker.redis.fetching import Fetcher
+from genq_worker.redis.heartbeat import Heartbeat
+from genq_worker.redis.reporter import Reporter
+from genq_worker.redis.session import RedisSession
+from genq_worker.runtime.watchdog import Watchdog
 from genq_worker.settings import WorkerSettings
-from genq_worker.watchdog import Watchdog
 
 _HAND_BACK_PATIENCE = 3.0  # With the default grace, within the 30 s that orchestrators usually allow.
 
@@ -27,20 +27,20 @@ class Worker:
         self.ready = asyncio.Event()
         self.settings = settings
         self._log = log.bind(worker=settings.name)
-        self._link = link = Link(endpoint, self._log, settings.renewal_interval)
-        self._store = link.store
+        self._session = session = RedisSession(endpoint, self._log, settings.renewal_interval)
+        self._store = session.store
         self._watchdog = Watchdog(settings.step_timeout)
-        self._roster = Roster(engine, Fetcher(link), self._watchdog, self._log)
-        self._claimer = Claimer(settings, self._roster, link)
-        self._reporter = Reporter(settings, self._roster, link)
-        self._presence = Presence(settings, self._roster, link, self._log)
-        self.health = Health(self.ready, self._watchdog, link, self._presence, settings.lease)
+        self._active_jobs = ActiveJobs(engine, Fetcher(session), self._watchdog, self._log)
+        self._claimer = Claimer(settings, self._active_jobs, session)
+        self._reporter = Reporter(settings, self._active_jobs, session)
+        self._heartbeat = Heartbeat(settings, self._active_jobs, session, self._log)
+        self.health = Health(self.ready, self._watchdog, session, self._heartbeat, settings.lease)
         self._stop_requested = asyncio.Event()
         self._out_of_grace = asyncio.Event()
 
     @property
-    def roster(self) -> Roster:
-        return self._roster
+    def active_jobs(self) -> ActiveJobs:
+        return self._active_jobs
 
     def request_stop(self) -> None:
         """The first call lets running jobs finish for a while. A second hands them back at once."""
@@ -55,26 +55,26 @@ class Worker:
             if not await self._register():
                 return
             with (
-                subscriptions.listen(queues, lambda *_: self._roster.has_room.ring()),
-                subscriptions.listen([channels["cancels"] + name], lambda *_: self._roster.has_news.ring()),
+                subscriptions.listen(queues, lambda *_: self._active_jobs.has_room.notify()),
+                subscriptions.listen([channels["cancels"] + name], lambda *_: self._active_jobs.has_news.notify()),
                 subscriptions.listen([channels["commands"] + name], self._obey),
             ):
                 await self._serve()
         finally:
             self.health.loop = None
-            self._roster.close()
-            await self._link.close()
+            self._active_jobs.close()
+            await self._session.close()
         self._log.info("worker_stopped")
 
     async def _register(self) -> bool:
         """Redis may be away by the time that the model has loaded, and is waited for. False if told to stop first."""
         while not self._stop_requested.is_set():
-            if (info := await self._link.attempt_promptly("server")) is not None:
+            if (info := await self._session.attempt_promptly("server")) is not None:
                 # In a failover the heartbeat is refused, which moves the connection on to the new primary.
                 is_failing_over = self.settings.saw_primary and is_replica(info)
                 if not is_failing_over:
                     check_redis(self._store.label, info)
-                if await self._link.attempt_promptly("heartbeat", **self._presence.heartbeat()):
+                if await self._session.attempt_promptly("heartbeat", **self._heartbeat.heartbeat()):
                     return True
         return False
 
@@ -82,39 +82,39 @@ class Worker:
         async with asyncio.TaskGroup() as tasks:
             stepping = tasks.create_task(self._step(), name="step")
             tasks.create_task(self._watchdog.run(), name="watch")
-            tasks.create_task(self._presence.run(), name="heartbeat")
+            tasks.create_task(self._heartbeat.run(), name="heartbeat")
             claiming = tasks.create_task(self._claimer.run(), name="claim")
             reporting = tasks.create_task(self._reporter.run(), name="report")
             self._log.info("worker_ready", model=self.settings.model, redis=self._store.label)
             self.ready.set()
 
             await self._stop_requested.wait()
-            self._log.info("worker_draining", jobs=len(self._roster.assignments), grace=self.settings.grace)
-            self._presence.announce_draining()
+            self._log.info("worker_draining", jobs=len(self._active_jobs.assignments), grace=self.settings.grace)
+            self._heartbeat.announce_draining()
             self._claimer.stop()
             await claiming
             self._reporter.stop_when_empty()
             impatient = tasks.create_task(self._out_of_grace.wait(), name="grace")
             await asyncio.wait([reporting, impatient], timeout=self.settings.grace, return_when="FIRST_COMPLETED")
-            self._roster.stepper.stop()
-            self._roster.hand_back()
+            self._active_jobs.stepper.stop()
+            self._active_jobs.hand_back()
             await asyncio.wait([reporting], timeout=_HAND_BACK_PATIENCE)
-            if held := list(self._roster.assignments):
+            if held := list(self._active_jobs.assignments):
                 self._log.warning(
                     "jobs_not_handed_back", job_ids=held, reason="They come back when their leases lapse."
                 )
             impatient.cancel()
             reporting.cancel()
-            self._presence.stop()
+            self._heartbeat.stop()
             await stepping
             self._watchdog.stop()
-        if device_error := self._roster.stepper.device_error:
+        if device_error := self._active_jobs.stepper.device_error:
             raise device_error
 
     async def _step(self) -> None:
         """If the device fails, the worker stops with no grace, so its jobs are handed back before it exits."""
-        await self._roster.stepper.run()
-        if self._roster.stepper.device_error:
+        await self._active_jobs.stepper.run()
+        if self._active_jobs.stepper.device_error:
             self._stop_requested.set()
             self._out_of_grace.set()
 
@@ -125,4 +125,4 @@ class Worker:
             if command["command"] == "shutdown":
                 self.request_stop()
             elif command["command"] in ("stop-job", "stop-execution"):
-                self._roster.stop(self._roster.assignments[command["job_id"]], "cancelled")
+                self._active_jobs.stop(self._active_jobs.assignments[command["job_id"]], "cancelled")

@@ -4,12 +4,12 @@ import re
 
 from llguidance import LLTokenizer, regex_to_lark
 
-from genq_engine.chat.call_shapes import CallShape
-from genq_engine.chat.formats import ReplyFormat
-from genq_engine.chat.response_templates import TAG
 from genq_engine.constraints.lark_writer import LarkWriter, quoted
 from genq_engine.constraints.pair_grammars import PairRules
 from genq_engine.constraints.subschemas import Schema
+from genq_engine.frontend.replies.call_shapes import CallShape
+from genq_engine.frontend.replies.formats import ReplyFormat
+from genq_engine.frontend.replies.response_templates import TAG
 from genq_protocol import JobFailed, Request
 from genq_protocol.tools import Tool, is_strict, tool_name
 

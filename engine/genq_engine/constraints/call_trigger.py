@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from genq_engine.chat.call_shapes import CallShape
-from genq_engine.chat.formats import ReplyFormat
-from genq_engine.chat.regions import CallSoFar
-from genq_engine.chat.response_templates import TAG, TOOL_CALLS, mentions
 from genq_engine.constraints.call_grammars import WRAPPER
+from genq_engine.frontend.replies.call_shapes import CallShape
+from genq_engine.frontend.replies.formats import ReplyFormat
+from genq_engine.frontend.replies.regions import CallSoFar
+from genq_engine.frontend.replies.response_templates import TAG, TOOL_CALLS, mentions
 
 _LONGEST_HEAD = 512  # A bare call names its tool within so many characters.
 

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher
 
-from genq_engine.chat.reply import Reply
 from genq_engine.constraints.call_grammars import chosen_call_grammar, only_calls_grammar, shape_of
 from genq_engine.constraints.call_trigger import CallTrigger
 from genq_engine.constraints.deep_stack import on_deep_stack
 from genq_engine.constraints.grammars import LIMITS, answer_grammar
 from genq_engine.constraints.lark_writer import LarkWriter
 from genq_engine.constraints.leniency import leniency_hint
+from genq_engine.frontend.replies.reply import Reply
+from genq_engine.frontend.text.detokenizer import Detokenizer
+from genq_engine.frontend.text.pieces import Piece, Role, Text
+from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.sampling.restrictions import Bits, bits_of
-from genq_engine.text.detokenizer import Detokenizer
-from genq_engine.text.pieces import Piece, Role, Text
-from genq_engine.text.vocabulary import Vocabulary
 from genq_protocol import JobFailed, Request
 from genq_protocol.tools import is_strict, tool_name
 

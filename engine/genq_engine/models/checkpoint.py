@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
-from genq_engine.chat.formats import ReplyFormat, find_format
-from genq_engine.chat.template import ChatTemplate
-from genq_engine.hardware import check_weights_fit
+from genq_engine.executor.hardware import check_weights_fit
+from genq_engine.frontend.chat.template import ChatTemplate
+from genq_engine.frontend.replies.formats import ReplyFormat, find_format
+from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.models import guards
 from genq_engine.models.contents import find_config, find_weights, load_config
 from genq_engine.models.files import ModelFiles
@@ -17,7 +18,6 @@ from genq_engine.models.general import ATTENTION_NAME
 from genq_engine.models.tokenizer import load_tokenizer
 from genq_engine.sampling.generation_config import GenerationRules, read_generation_config
 from genq_engine.settings import EngineSettings
-from genq_engine.text.vocabulary import Vocabulary
 from genq_engine.vision.encoder import ImageEncoder
 from genq_engine.vision.families import FAMILIES
 from genq_protocol import Sampling

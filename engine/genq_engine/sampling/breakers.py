@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from genq_engine.text.vocabulary import Vocabulary
+from genq_engine.frontend.text.vocabulary import Vocabulary
 
 _LONGEST_STRING = 40  # Bytes
 _LONGEST_TAIL = 20  # Tokens

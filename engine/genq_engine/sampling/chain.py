@@ -9,9 +9,9 @@ from genq_engine.sampling.breakers import Breakers
 from genq_engine.sampling.draws import uniform
 from genq_engine.sampling.dry import Dry
 from genq_engine.sampling.edits import Edit, bias_edit
-from genq_engine.sampling.knobs import Knobs
 from genq_engine.sampling.penalties import Penalties
 from genq_engine.sampling.restrictions import Bits, Restrictions
+from genq_engine.sampling.row_settings import RowSettings
 from genq_engine.sampling.rules import JobRules
 from genq_protocol import Sampling
 
@@ -19,7 +19,7 @@ from genq_protocol import Sampling
 class Row(NamedTuple):
     """All that the sampler needs to turn one row of logits into a token."""
 
-    knobs: Knobs
+    knobs: RowSettings
     allowed: Bits | None = None
     edits: tuple[Edit | None, ...] = (None,) * 5  # Two for the model's rules, and then bias, penalties and DRY.
 
@@ -40,7 +40,7 @@ class Chain:
         self.mu = mirostat.first_mu(sampling) if sampling.mirostat else None
         self._sampling = sampling
         self._position = 0
-        self._knobs = Knobs.of(sampling, vocab_size)
+        self._knobs = RowSettings.of(sampling, vocab_size)
         self._rules = rules
         if rules:
             self._knobs = self._knobs._replace(epsilon_cutoff=rules.epsilon_cutoff, eta_cutoff=rules.eta_cutoff)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import Summary
 from genq_engine.sampling.edits import LARGEST, saturated
-from genq_engine.sampling.knobs import COLDEST, Columns
+from genq_engine.sampling.row_settings import COLDEST, Columns
 
 REMOVED = -torch.inf
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from genq_engine.kernels.batch import Summary
 from genq_engine.sampling.filters import REMOVED
-from genq_engine.sampling.knobs import Columns, within_float32
+from genq_engine.sampling.row_settings import Columns, within_float32
 from genq_protocol import Sampling
 
 _FITTED = 100

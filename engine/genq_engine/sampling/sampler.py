@@ -16,7 +16,7 @@ from genq_engine.sampling import filters, mirostat
 from genq_engine.sampling.chain import Row
 from genq_engine.sampling.edits import LARGEST, apply_edits
 from genq_engine.sampling.filters import REMOVED
-from genq_engine.sampling.knobs import Columns, Knobs, within_float32
+from genq_engine.sampling.row_settings import Columns, RowSettings, within_float32
 
 NO_TOKEN = -1  # The row held a NaN, or had no finite best logit.
 
@@ -52,7 +52,7 @@ class _Route(NamedTuple):
     costly_stages: tuple[bool, ...] = ()
 
     @classmethod
-    def of(cls, row: Knobs, finds_nucleus_unranked: bool) -> "_Route":
+    def of(cls, row: RowSettings, finds_nucleus_unranked: bool) -> "_Route":
         if 0 < row.top_k <= _SHORTLIST:
             return cls(_SHORTLIST, True)
         ranks_nucleus = row.top_p < 1 and (row.min_keep > 1 or not finds_nucleus_unranked)

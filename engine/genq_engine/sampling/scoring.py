@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.transfer import upload_indices
 from genq_engine.sampling.edits import LARGEST
-from genq_engine.text.vocabulary import Vocabulary
 from genq_protocol.logprobs import Logprob, TopLogprob
 
 

@@ -10,8 +10,8 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from genq_engine.core.sequence import ImageSpan
 from genq_engine.kernels.batch import Embedded
-from genq_engine.scheduling.sequence import ImageSpan
 from genq_engine.vision.files import read_image
 from genq_engine.vision.tower import Layout, Tower
 from genq_protocol import JobFailed

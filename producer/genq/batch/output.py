@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from genq.batch.errors import INCOMPLETE, PASSING_CODES, Unusable
-from genq.batch.ledger import Entry, Ledger, Outcome
 from genq.batch.records import Record, StoredLine, head, read_stored_lines, summarize, updated_line, write_line
+from genq.batch.row_store import Entry, Outcome, RowStore
 
 
 class Output:
-    def __init__(self, path: Path, ledger: Ledger) -> None:
+    def __init__(self, path: Path, row_store: RowStore) -> None:
         self._path = path
-        self._ledger = ledger
+        self._row_store = row_store
         self._file = path.open("ab", buffering=0)
         self._last_place = 0
         self._is_tidy = True
@@ -22,14 +22,14 @@ class Output:
         self._file.close()
 
     def resume(self, retry_errors: bool, prune: bool) -> None:
-        """Enter the answers of earlier runs in the ledger, and take out of the file those that no longer count."""
+        """Enter the answers of earlier runs in the row_store, and take out of the file those that no longer count."""
         stale = first_stale = 0
         with self._path.open("rb") as file:
             for number, line in enumerate(read_stored_lines(file), 1):
                 if not line.record:
                     self._check_is_debris(number, line)
                     self._is_tidy = False
-                elif entry := self._ledger.find(line.record.key):
+                elif entry := self._row_store.find(line.record.key):
                     self._take_up(entry, line.record, line.start, retry_errors)
                     self._is_tidy &= line.opening.startswith(head(entry))  # A row with no id is named for its place.
                 else:
@@ -59,16 +59,16 @@ class Output:
         os.fsync(self._file.fileno())
 
     def tidy(self) -> None:
-        """Leave exactly the ledger's answers, in order. The old file stays whole until the new one is."""
+        """Leave exactly the row_store's answers, in order. The old file stays whole until the new one is."""
         if self._is_tidy:
             return
         spare = self._path.with_name(f".{self._path.name}.genq-new")
         try:
             with self._path.open("rb") as old, spare.open("wb") as new:
                 shutil.copymode(self._path, spare)
-                for entry, start, error in self._ledger.answers():
+                for entry, start, error in self._row_store.answers():
                     old.seek(start)
-                    self._ledger.move_answer(entry, new.tell())
+                    self._row_store.move_answer(entry, new.tell())
                     new.write(updated_line(entry, old.readline(), error))
                     self._last_place = entry.place
                 new.flush()
@@ -88,13 +88,13 @@ class Output:
             # An incomplete answer cost as much as a result, so it is kept when its row moves.
             is_outdated = has_moved and error["code"] != INCOMPLETE
             is_due_again = retry_errors or is_outdated or error["code"] in PASSING_CODES
-        if is_due_again or not self._ledger.is_waiting(entry.key):
+        if is_due_again or not self._row_store.is_waiting(entry.key):
             self._is_tidy = False
         else:
             self._note(entry, record.outcome, start)
 
     def _note(self, entry: Entry, outcome: Outcome, start: int) -> None:
-        self._ledger.note_answer(entry, start, outcome)
+        self._row_store.note_answer(entry, start, outcome)
         self._is_tidy &= entry.place > self._last_place
         self._last_place = entry.place
 

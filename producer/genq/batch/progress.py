@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from rich import progress
 from rich.console import Console
 
-from genq.batch.ledger import Ledger, Tally
+from genq.batch.row_store import RowStore, Tally
 from genq.cli.terminal import note
 
 _LOG_INTERVAL = 30.0
@@ -44,9 +44,9 @@ class Progress:
             self._logged = time.monotonic()
             note(f"{self._answered:,} of {self._rows:,} rows, {self._errors:,} with errors.")
 
-    def sum_up(self, ledger: Ledger) -> None:
-        rows, answered, errors, cut_off, prompt_tokens, completion_tokens = ledger.tally()
-        for message in ledger.first_errors(_ERRORS_SHOWN):
+    def sum_up(self, row_store: RowStore) -> None:
+        rows, answered, errors, cut_off, prompt_tokens, completion_tokens = row_store.tally()
+        for message in row_store.first_errors(_ERRORS_SHOWN):
             note(message)
         if errors > _ERRORS_SHOWN:
             note(f"The output has {errors - _ERRORS_SHOWN:,} more errors.")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from genq.batch.errors import INCOMPLETE
-from genq.batch.ledger import KEY, Entry, Outcome
+from genq.batch.row_store import KEY, Entry, Outcome
 
 _ID_PREFIX = "batch_req_"
 _ID = re.compile((_ID_PREFIX + KEY).encode())

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from genq.batch.completeness import why_incomplete
 from genq.batch.errors import INCOMPLETE
-from genq.batch.ledger import Entry
 from genq.batch.lines import Line
 from genq.batch.records import error_details
+from genq.batch.row_store import Entry
 from genq.json_size import measure_json
 from genq.openai_api import CHAT, COMPLETIONS, Call, error_response, parse_call, response_body
 from genq.openai_api.responses import check_ran

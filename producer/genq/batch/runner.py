@@ -16,7 +16,7 @@ from genq.openai_api import ApiError
 from genq.outages import outlast
 from genq_protocol import JobConflict, JobFailed, JobNotFound
 from genq_protocol.errors import RedisRefused
-from genq_protocol.store.bell import Bell
+from genq_protocol.store.wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Runner:
         self._inherited: set[str] = set()  # Jobs of an earlier run that this one has yet to take up.
         self._is_stopping = False
         self._is_last_pass = False
-        self._room = Bell()
+        self._room = Wakeup()
         self._running = asyncio.Lock()
 
     async def run(self) -> None:
@@ -63,7 +63,7 @@ class Runner:
             statuses = dict(zip(ids, await inspecting.read_statuses(self._store, ids), strict=True))
             for row in self._window.rows.values():
                 is_finished = all(statuses[job_id] == "finished" for job_id in row.job_ids)
-                if is_finished and self._sheet.ledger.is_waiting(row.entry.key):
+                if is_finished and self._sheet.row_store.is_waiting(row.entry.key):
                     await self._answer(row)
             self._sheet.output.sync()
             await self._delete(ids)
@@ -77,7 +77,7 @@ class Runner:
         useless = []
         for job_id, status in zip(ids, statuses, strict=True):
             key = key_in(job_id, group)
-            if status in ("cancelled", "failed", None) or (key and not self._sheet.ledger.is_waiting(key)):
+            if status in ("cancelled", "failed", None) or (key and not self._sheet.row_store.is_waiting(key)):
                 useless.append(job_id)
             elif key:
                 self._inherited.add(job_id)
@@ -159,7 +159,7 @@ class Runner:
                 await self._delete([job_id for row in complete for job_id in row.job_ids])
                 while complete:
                     self._window.remove(complete.pop())
-                self._room.ring()
+                self._room.notify()
 
     async def _answer(self, row: Row) -> None:
         try:

@@ -13,10 +13,10 @@ from typing import Any
 from genq import Client
 from genq.batch.claim import Claim, claim_output
 from genq.batch.errors import Unusable
-from genq.batch.ledger import Ledger
 from genq.batch.lines import read_lines
 from genq.batch.output import Output
 from genq.batch.progress import Progress, busy
+from genq.batch.row_store import RowStore
 from genq.batch.runner import Runner
 from genq.batch.sheet import Sheet
 from genq.batch.window import JOBS_PER_SLOT, Window
@@ -42,22 +42,22 @@ class BatchSettings:
 def run_batch(settings: BatchSettings) -> bool:
     """Whether every row has a result."""
     path = Path(os.path.realpath(settings.output))
-    with closing(Ledger()) as ledger:
+    with closing(RowStore()) as row_store:
         with _open_source(settings.source) as source, busy("Reading the input"):
             _check_output(settings.output, source)
-            ledger.add(read_lines(source))
-            ledger.give_keys(model := _default_model(settings, ledger))
-        with claim_output(path) as claim, closing(Output(path, ledger)) as output:
+            row_store.add(read_lines(source))
+            row_store.give_keys(model := _default_model(settings, row_store))
+        with claim_output(path) as claim, closing(Output(path, row_store)) as output:
             with busy("Reading the output"):
                 output.resume(settings.retry_errors, settings.prune)
-            progress = Progress(ledger.tally())
+            progress = Progress(row_store.tally())
             try:
-                _work(settings, Sheet(ledger, output, model, settings.priority, progress.advance), claim, progress)
+                _work(settings, Sheet(row_store, output, model, settings.priority, progress.advance), claim, progress)
                 with busy("Putting the output in order"):
                     output.tidy()
             finally:
-                progress.sum_up(ledger)
-        return not ledger.tally().errors
+                progress.sum_up(row_store)
+        return not row_store.tally().errors
 
 
 def _open_source(source: Path) -> io.BufferedReader:
@@ -76,10 +76,10 @@ def _check_output(output: Path, source: io.BufferedReader) -> None:
         raise Unusable(f"There is no folder {output.parent} for the output.")
 
 
-def _default_model(settings: BatchSettings, ledger: Ledger) -> str | None:
+def _default_model(settings: BatchSettings, row_store: RowStore) -> str | None:
     if not settings.endpoint:
-        return settings.model or ledger.commonest_model() or DEMO_MODEL
-    if not (settings.model or ledger.commonest_model()) and ledger.tally().rows:
+        return settings.model or row_store.commonest_model() or DEMO_MODEL
+    if not (settings.model or row_store.commonest_model()) and row_store.tally().rows:
         raise Unusable("No row names a model. Give --model, or set GENQ_MODEL.")
     return settings.model
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
 
-from genq.batch.ledger import Entry, Ledger
 from genq.batch.lines import Line
 from genq.batch.output import Output
+from genq.batch.row_store import Entry, RowStore
 from genq.batch.rows import Json, Row, failure, read_row
 from genq.openai_api import ApiError
 from genq_protocol import JobFailed, Priority
@@ -15,7 +15,7 @@ from genq_protocol import JobFailed, Priority
 
 @dataclass(frozen=True)
 class Sheet:
-    ledger: Ledger
+    row_store: RowStore
     output: Output
     model: str | None
     priority: Priority
@@ -24,7 +24,7 @@ class Sheet:
     def runnable(self, served: Container[str | None] | None) -> Iterator[Row]:
         """The rows that still need jobs. Those that are bad, or want a model not in `served`, get their errors."""
         # With `starmap`, no variable keeps a large line in memory while the next is parsed.
-        return filter(None, starmap(partial(self._read, served), self.ledger.waiting()))
+        return filter(None, starmap(partial(self._read, served), self.row_store.waiting()))
 
     def answer(self, entry: Entry, answer: Json) -> None:
         self.output.write(entry, answer)
@@ -40,6 +40,6 @@ class Sheet:
                 hint = f"Without a model of its own, the row would run on {self.model!r}."
                 raise JobFailed("model_not_found", f"No worker serves the row's model, {model!r}. {hint}")
         except (ValueError, ApiError, JobFailed) as error:
-            self.fail(entry, error, line.is_openai if line.fields else self.ledger.has_openai_rows)
+            self.fail(entry, error, line.is_openai if line.fields else self.row_store.has_openai_rows)
             return None
         return row

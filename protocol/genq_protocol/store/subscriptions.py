@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from redis import RedisError
 
 from genq_protocol.store import layout
-from genq_protocol.store.bell import Bell
 from genq_protocol.store.connection import Connection, Silence
 from genq_protocol.store.endpoint import Endpoint
+from genq_protocol.store.wakeup import Wakeup
 
 # Called with a channel and a message. None means "you are now subscribed, and may have missed something".
 Listener = Callable[[str, bytes | None], None]
@@ -27,7 +27,7 @@ class Subscriptions:
         self._on_silence = on_silence
         self._listeners: dict[str, set[Listener]] = {}
         self._changed: set[str] = set()
-        self._has_changes = Bell()
+        self._has_changes = Wakeup()
         self._should_hang_up = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._closed = False
@@ -68,7 +68,7 @@ class Subscriptions:
 
     def _note_change(self, channels: Iterable[str]) -> None:
         self._changed.update(channels)
-        self._has_changes.ring()
+        self._has_changes.notify()
 
     def _deliver(self, channel: str, message: bytes | None) -> None:
         for listener in self._listeners.get(channel, ()):

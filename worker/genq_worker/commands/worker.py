@@ -23,10 +23,10 @@ from genq.cli.metrics import LOOPBACK, METRICS_PORT, MetricsHost
 from genq.cli.options import RedisUrl, endpoint_of, setting, switch
 from genq_protocol.schema import Name
 from genq_protocol.store import Endpoint, Store
-from genq_worker.loading import load_engine
-from genq_worker.logs import make_logger
-from genq_worker.process import serve_and_exit
-from genq_worker.redis_check import check_redis
+from genq_worker.observe.logs import make_logger
+from genq_worker.redis.checks import check_redis
+from genq_worker.runtime.loading import load_engine
+from genq_worker.runtime.process import serve_and_exit
 from genq_worker.settings import WorkerSettings
 
 
@@ -61,7 +61,7 @@ def worker(
 ) -> None:
     """Run jobs for one model until stopped. Start more workers to share the load."""
     from genq.monitoring import MonitoringServer  # Not at the top: `genq --help` imports every command.
-    from genq_worker.monitor import Monitor
+    from genq_worker.observe.monitor import Monitor
 
     endpoint = endpoint_of(redis_url)
     settings = WorkerSettings(

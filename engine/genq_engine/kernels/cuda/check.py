@@ -10,7 +10,7 @@ from genq_engine.kernels.batch import AttentionLayer, Batch, Norm, Span
 from genq_engine.kernels.reference import Kernels
 from genq_protocol import ModelError
 
-Trial = Callable[[Kernels], list[Tensor]]
+Quarantine = Callable[[Kernels], list[Tensor]]
 
 # Each sequence's new tokens in each step: prompts beside a lone token, then decoding beside a draft.
 _STEPS = [(150, 1, 21), (1, 6, 1)]
@@ -40,7 +40,7 @@ def check_kernels(kernels: Kernels, layers: list[AttentionLayer]) -> None:
             )
 
 
-def _trials(layers: list[AttentionLayer]) -> Iterator[tuple[str, Trial]]:
+def _trials(layers: list[AttentionLayer]) -> Iterator[tuple[str, Quarantine]]:
     for layer in {layer._replace(sinks=None): layer for layer in layers}.values():
         # A real window or cap would change nothing in so small a trial. The compiled kernel is the same.
         tight = layer._replace(window=min(layer.window, _SHORT_WINDOW), softcap=min(layer.softcap, _LOW_CAP))

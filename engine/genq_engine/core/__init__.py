@@ -1,0 +1,1 @@
+"""Jobs, who runs next, and the KV blocks that they hold. It has no tensors."""

@@ -1,0 +1,48 @@
+"""How long a job this engine can hold. Another engine may hold a longer one."""
+
+from typing import NamedTuple
+
+from genq_engine.core.block_pool import BlockPool
+from genq_protocol import JobFailed
+
+
+class Size(NamedTuple):
+    """In tokens. A guided job has two sequences: the longer must fit the context, and both must fit the cache."""
+
+    context: int
+    cache: int
+
+
+class TooLong(JobFailed):
+    """The job needs an engine of at least the size `needs`."""
+
+    def __init__(self, message: str, needs: Size) -> None:
+        super().__init__("prompt_too_long", message)
+        self.needs = needs
+
+
+class Capacity:
+    def __init__(self, max_context: int, pool: BlockPool) -> None:
+        self._pool = pool
+        self.size = Size(max_context, pool.size * pool.block_size)
+
+    def needs(self, prompt_lengths: list[int], written: int) -> Size:
+        """The size of a job once it has written so many tokens."""
+        lengths = [length + written for length in prompt_lengths]
+        in_whole_blocks = sum(-(-length // self._pool.block_size) * self._pool.block_size for length in lengths[1:])
+        return Size(max(lengths), lengths[0] + in_whole_blocks)  # A cache is whole blocks, which rounds up the first.
+
+    def room_to_write(self, prompt_lengths: list[int], written: int, writes_more: bool) -> int:
+        """The most tokens that the answer can have here. Raises `TooLong` if the job cannot go on."""
+        in_context = self.size.context - max(prompt_lengths)
+        in_cache = self._pool.room_after(prompt_lengths)
+        if min(in_context, in_cache) >= written + writes_more:
+            return min(in_context, in_cache)
+        holder, size = ("KV cache", self.size.cache) if in_cache < in_context else ("context", self.size.context)
+        besides = f", its negative prompt {prompt_lengths[1]}" if len(prompt_lengths) > 1 else ""
+        besides += f" and {written} already written" if written else ""
+        raise TooLong(
+            f"The prompt is too long: it has {prompt_lengths[0]} tokens{besides}, and the worker's {holder} holds "
+            f"{size}, the answer included.",
+            self.needs(prompt_lengths, written + writes_more),
+        )

@@ -1,0 +1,155 @@
+"""One generation in progress, and the news it gives of itself."""
+
+from collections import abc
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from genq_engine.constraints.constraint import Constraint
+from genq_engine.core.capacity import Size
+from genq_engine.core.scheduler import Schedulable
+from genq_engine.executor.speculation import Drafter
+from genq_engine.frontend.text.output import Output
+from genq_engine.frontend.text.pieces import Piece, answer_in
+from genq_engine.sampling.chain import Chain, Row
+from genq_engine.sampling.sampler import Drawn
+from genq_engine.vision.encoder import EncodedImage
+from genq_protocol import FinishReason, JobFailed, Logprob, Sampling, Usage
+
+Ending = FinishReason | JobFailed
+
+
+class Progress(NamedTuple):
+    """What a job has already given out, for another engine to go on from."""
+
+    token_ids: abc.Sequence[int] = ()
+    mirostat_mu: float | None = None
+    prompt_logprobs: int = 0  # How many entries.
+    prompt_time: datetime | None = None
+    prompt_tokens: int | None = None  # As the last engine counted them.
+
+
+@dataclass(slots=True)
+class Update:
+    """What one step did for one job. Nothing follows an update that has an `ending`."""
+
+    job_id: str
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    mirostat_mu: float | None = None
+    pieces: list[Piece] = field(default_factory=list)
+    prefilled: int | None = None  # Prompt tokens done, when the step advanced the prompt.
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    ending: Ending | None = None
+
+    @property
+    def text(self) -> str:
+        """The part of `pieces` that belongs to the answer."""
+        return answer_in(self.pieces)
+
+
+@dataclass(eq=False, kw_only=True)
+class Job(Schedulable):
+    id: str
+    sampling: Sampling  # With every default filled in.
+    prompt_tokens: int
+    max_tokens: int
+    needs_to_go_on: Size | None  # Past `max_tokens`, if that is this engine's limit and not the request's.
+    prompt_time: datetime  # What the chat template takes for the date and time, on every worker.
+    stop_ids: frozenset[int]
+    chain: Chain
+    constraint: Constraint | None
+    output: Output
+    drafter: Drafter
+    images: dict[bytes, EncodedImage]  # By digest.
+    unsent_logprobs: list[Logprob]  # The prompt's first entry, which needs no step, until there is an update.
+    prefilled: int = 0  # The furthest it has been: preemption does not set it back.
+    isolated: bool = False  # It met a NaN, and is being recomputed apart from the prefix cache.
+    awaits_token: bool = False  # Its sequences end in a stand-in for a token that the device is still drawing.
+    stopped_early: bool = False  # A stop string or stop token ended it before its answer fitted its constraint.
+    constrained_pieces: list[Piece] = field(default_factory=list)  # All of its output, if it has a constraint.
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.sequence.token_ids) - self.prompt_tokens - self.awaits_token
+
+    @property
+    def awaits_last_token(self) -> bool:
+        return self.awaits_token and self.completion_tokens + 1 == self.max_tokens
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=min(self.cached_tokens or 0, self.prompt_tokens),
+            completion_tokens=self.completion_tokens,
+        )
+
+    def next_row(self) -> Row:
+        """What the sampler needs for the next token. Raises `JobFailed` if there can be none."""
+        return self.chain.next_row(self.constraint.allowed() if self.constraint else None)
+
+    def draft(self, most: int) -> list[int]:
+        """Up to `most` tokens that may follow the last."""
+        most = min(most, self.max_tokens - self.completion_tokens - 1)
+        if most < 1 or len(self.sequences) > 1 or self.isolated:
+            return []
+        return self.drafter.propose(self.sequence.token_ids, most)
+
+    def await_token(self) -> None:
+        self.awaits_token = True
+        for sequence in self.sequences:
+            sequence.token_ids.append(0)
+
+    def stop_awaiting(self) -> None:
+        if self.awaits_token:
+            for sequence in self.sequences:
+                sequence.token_ids.pop()
+            self.awaits_token = False
+
+    def note_prefill(self, update: Update, computed: int, logprobs: list[Logprob]) -> None:
+        if self.prefilled < computed <= self.prompt_tokens:
+            update.prefilled = self.prefilled = computed
+            update.prompt_logprobs, self.unsent_logprobs = self.unsent_logprobs + logprobs, []
+            self.sequence.unscored = self.sequence.unscored[len(logprobs) :]
+
+    def note_draw(self, update: Update, drawn: Drawn, logprob: Logprob | None) -> Ending | None:
+        self.chain.adapt(drawn.probability)
+        update.token_ids, update.mirostat_mu = [drawn.token_id], self.chain.mu
+        update.logprobs = [logprob] if logprob else []
+        update.pieces, ending = self.append(drawn.token_id)
+        return ending
+
+    def append(self, token_id: int) -> tuple[list[Piece], Ending | None]:
+        """Take a sampled token. Return the pieces that it releases, and the ending if it is the last."""
+        for sequence in self.sequences:
+            sequence.token_ids.append(token_id)
+        if token_id in self.stop_ids:
+            self.output.end_at(token_id)
+            return [], "length" if self.chain.forces_end else "stop"  # A forced EOS cuts the text short too.
+        self.chain.push(token_id)
+        try:
+            role = self.constraint.take(token_id) if self.constraint else "marked"
+        except JobFailed as failure:
+            return [], failure
+        pieces = self.output.push(token_id, may_stop=self.completion_tokens > self.sampling.min_tokens, role=role)
+        if self.constraint:
+            self.constrained_pieces += pieces
+        if self.output.stopped or (self.constraint and self.constraint.is_complete):
+            return pieces, "stop"
+        return pieces, "length" if self.completion_tokens >= self.max_tokens else None
+
+    def finish(self, ending: Ending) -> tuple[list[Piece], Ending]:
+        """Release what was held back, which may turn out to hold a stop string or a tool call."""
+        pieces = self.output.finish(is_whole=ending == "stop")
+        if ending == "length" and self.output.stopped:
+            ending = "stop"
+        if ending == "stop" and self.output.has_called:
+            ending = "tool_calls"
+        if ending == "stop" and self.constraint and self._met_a_stop:
+            self.stopped_early = not self.constraint.is_met_by(answer_in(self.constrained_pieces + pieces))
+        return pieces, ending
+
+    @property
+    def _met_a_stop(self) -> bool:
+        return self.output.stopped or self.sequence.token_ids[-1] in self.sampling.stop_token_ids

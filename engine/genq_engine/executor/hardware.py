@@ -1,0 +1,149 @@
+"""Fits the engine to the machine: the device, the threads and the size of the KV cache."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from genq_engine.kernels import Kernels
+from genq_engine.kernels.batch import AttentionLayer
+from genq_engine.settings import EngineSettings
+from genq_protocol import ModelError
+
+CGROUP = Path("/sys/fs/cgroup")
+# A container's memory limit and use, under cgroup v2 and v1.
+_MEMORY_FILES = [
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+]
+# Its CPU quota and the period that the quota is of, likewise. Under v2 they share a file.
+_CPU_FILES = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
+_DEVICE_ERRORS = ("CUDA error", "CUDA driver error", "Triton Error [CUDA]")  # cuBLAS's begin like the first.
+
+
+class _Defaults(NamedTuple):
+    max_jobs: int
+    chunk_size: int
+    draft_budget: int  # Up to about so many tokens, a step's time goes mostly on reading the weights.
+    memory_share: float  # The KV cache's, of what the weights and the worst step leave.
+    overlaps: bool
+
+
+# A host's memory is shared, with other workers among others. A card's is the worker's own.
+_CPU = _Defaults(max_jobs=64, chunk_size=256, draft_budget=18, memory_share=0.25, overlaps=False)
+_ACCELERATOR = _Defaults(max_jobs=256, chunk_size=2048, draft_budget=128, memory_share=0.9, overlaps=True)
+_SHALLOW_CONTEXT = 2048  # A model that is deep sooner is so small that its steps are quick anyway.
+_SCORED_LOGITS = 2**26  # For `prompt_logprobs`, in one step, however large the chunk.
+_MOST_REPLAYED = 512  # A larger step keeps a card busy for as long as its kernels take to launch.
+
+
+class Sizes(NamedTuple):
+    max_jobs: int
+    chunk_size: int
+    max_scored: int
+    draft_budget: int
+    replayed_tokens: int
+    overlaps: bool  # Whether a step may be launched before the last one's tokens are known.
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        (trial := torch.zeros(1, device=device)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ModelError(
+            f"There is no device {name!r} here. Choose cpu, or cuda or cuda:N with a GPU and torch's CUDA build. "
+            f"({str(error).splitlines()[0][:80]})"
+        ) from error
+    return trial.device if device.type == "cuda" else device  # With its number, which every thread can then use.
+
+
+def use_device(device: torch.device) -> None:
+    """Triton launches on the calling thread's current card, wherever the tensors are. A new thread has the first."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether the card failed or ran out of memory. Its process cannot go on, though no job need be at fault."""
+    is_torchs = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
+    return is_torchs or (isinstance(error, RuntimeError) and str(error).startswith(_DEVICE_ERRORS))
+
+
+def default_threads() -> int:
+    """torch counts the machine's cores. Past a container's quota, every thread is stopped for part of each period."""
+    threads = torch.get_num_threads()
+    for files in _CPU_FILES:
+        if (CGROUP / files[0]).exists():
+            quota, period = " ".join((CGROUP / name).read_text() for name in files).split()
+            if quota not in ("max", "-1"):
+                threads = min(threads, max(1, int(quota) // int(period)))
+    return threads
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for limit_file, stat_file, used in _MEMORY_FILES:
+        if (CGROUP / limit_file).exists() and (limit := (CGROUP / limit_file).read_text().strip()) != "max":
+            stats = dict(line.split() for line in (CGROUP / stat_file).read_text().splitlines())
+            free = min(free, int(limit) - int(stats[used]))
+    return free
+
+
+def in_gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"
+
+
+def check_weights_fit(model: torch.nn.Module, device: torch.device) -> None:
+    if device.type == "cuda" and (needed := sum(part.nbytes for part in model.parameters())) > free_memory(device):
+        free, total = map(in_gib, torch.cuda.mem_get_info(device))
+        raise ModelError(f"its weights need {in_gib(needed)}, and {device} has {free} free of {total}.")
+
+
+def size_steps(settings: EngineSettings, device: torch.device, vocab_size: int) -> Sizes:
+    defaults = _defaults_for(device)
+    max_jobs = settings.max_jobs or defaults.max_jobs
+    return Sizes(
+        max_jobs=max_jobs,
+        chunk_size=1 << ((settings.chunk_size or defaults.chunk_size) - 1).bit_length(),
+        max_scored=max(1, _SCORED_LOGITS // vocab_size),
+        draft_budget=defaults.draft_budget if settings.speculation else 0,
+        replayed_tokens=min(max_jobs + defaults.draft_budget, _MOST_REPLAYED) if settings.cuda_graphs else 0,
+        overlaps=defaults.overlaps if settings.overlap is None else settings.overlap,
+    )
+
+
+def deep_context(weights: int, layers: list[AttentionLayer]) -> int:
+    """How far into a prompt a token's attention costs as much as its matrix products."""
+    per_token = sum(2 * layer.heads * layer.head_dim for layer in layers if not layer.window)
+    return max(_SHALLOW_CONTEXT, weights // max(per_token, 1))
+
+
+def count_blocks(
+    settings: EngineSettings, layers: list[AttentionLayer], kernels: Kernels, max_context: int, working_memory: int
+) -> int:
+    """The size of the KV cache, which must leave `working_memory` bytes free."""
+    defaults = _defaults_for(kernels.device)
+    block_bytes = sum(part.nbytes for layer in layers for part in kernels.new_cache(layer, 1))
+    free = free_memory(kernels.device)
+    if settings.kv_cache_tokens:
+        blocks = math.ceil(settings.kv_cache_tokens / kernels.block_size)
+    else:
+        most_useful = max(settings.max_jobs or 0, defaults.max_jobs) * math.ceil(max_context / kernels.block_size)
+        blocks = max(1, min(int((free - working_memory) * defaults.memory_share) // block_bytes, most_useful))
+    if blocks * block_bytes + working_memory > free:
+        for_steps = f", a step up to {in_gib(working_memory)} more" if working_memory else ""
+        raise ModelError(
+            f"a KV cache of {blocks * kernels.block_size} tokens needs {in_gib(blocks * block_bytes)}{for_steps}, "
+            f"and {in_gib(free)} is free."
+        )
+    return blocks
+
+
+def _defaults_for(device: torch.device) -> _Defaults:
+    return _ACCELERATOR if device.type == "cuda" else _CPU

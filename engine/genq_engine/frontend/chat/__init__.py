@@ -1,0 +1,1 @@
+"""From a chat's messages to a prompt, through the model's template."""

@@ -1,0 +1,1 @@
+"""Sorts a reply into reasoning, answer and tool calls."""

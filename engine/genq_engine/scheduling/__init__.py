@@ -1,1 +1,0 @@
-"""Who runs next and which KV blocks they hold. Plain Python: no tensors, no model."""

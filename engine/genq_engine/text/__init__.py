@@ -1,1 +1,0 @@
-"""From requests to token ids, and from token ids to streamed text."""

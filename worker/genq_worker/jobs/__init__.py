@@ -1,0 +1,1 @@
+"""The jobs that a worker holds, and the events that it writes for them."""

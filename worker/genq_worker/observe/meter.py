@@ -1,0 +1,72 @@
+"""Counts what a worker does, in plain numbers that any thread may read."""
+
+import time
+from bisect import bisect_left
+from collections import Counter
+
+from genq_engine import Engine, Update
+from genq_worker.jobs.assignment import Assignment
+
+
+class Histogram:
+    """prometheus-client's own takes two locks for each value, and cannot take one value many times."""
+
+    def __init__(self, *bounds: float) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # Not cumulative. The last is of values past every bound.
+        self.total = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
+
+
+class Meter:
+    def __init__(self, engine: Engine) -> None:
+        self.output_tokens = 0
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.recoveries = 0
+        self.resumptions = 0
+        # It includes the wait in the queue, and so a fleet's start from zero or a long batch.
+        self.first_token = Histogram(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+        self.token_gaps = Histogram(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
+        self._pool = engine.scheduler.pool
+        self._submitted: dict[str, float] = {}  # Of jobs that have had no token, here or on another worker.
+        self._last_token: dict[str, float] = {}
+
+    @property
+    def cache_use(self) -> float:
+        """Blocks that are only kept for reuse count as free."""
+        return 1 - self._pool.free / self._pool.size
+
+    def note_claimed(self, assignment: Assignment) -> None:
+        self.resumptions += assignment.claim.has_log
+        self._submitted[assignment.id] = time.monotonic() - assignment.claim.age / 1000
+
+    def note_started(self, assignment: Assignment) -> None:
+        if assignment.inherited_tokens:
+            del self._submitted[assignment.id]
+
+    def note_updates(self, updates: list[Update]) -> None:
+        """Quick steps come several at a time, and share the time evenly. Equal gaps are recorded together."""
+        tokens = Counter(update.job_id for update in updates for _ in update.token_ids)
+        self.output_tokens += tokens.total()
+        now = time.monotonic()
+        for (then, count), jobs in Counter(
+            zip(map(self._last_token.get, tokens), tokens.values(), strict=True)
+        ).items():
+            if then is not None:
+                self.token_gaps.observe((now - then) / count, jobs * count)
+        for job_id in tokens.keys() & self._submitted.keys():
+            self.first_token.observe(now - self._submitted.pop(job_id))
+        self._last_token |= dict.fromkeys(tokens, now)
+
+    def note_left(self, assignment: Assignment) -> None:
+        """Follows the job's last update."""
+        self._submitted.pop(assignment.id, None)
+        self._last_token.pop(assignment.id, None)
+        if assignment.job and assignment.job.cached_tokens is not None:  # It has been looked up in the cache.
+            usage = assignment.usage
+            self.prompt_tokens += usage.prompt_tokens
+            self.cached_tokens += usage.cached_tokens

@@ -1,0 +1,1 @@
+"""The worker's calls to Redis: claims, reports and heartbeats."""

@@ -1,0 +1,83 @@
+"""Pulls as much from the queues as the engine has room to start, and no more."""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+from genq_protocol import PRIORITIES, Priority
+from genq_protocol.request import LOW_PRIORITY_TURN
+from genq_protocol.store import layout
+from genq_worker.jobs.active import ActiveJobs
+from genq_worker.jobs.assignment import Assignment, Claim
+from genq_worker.redis.heartbeat import describe_worker
+from genq_worker.redis.queue_search import QueueSearch
+from genq_worker.redis.session import RedisSession
+from genq_worker.settings import WorkerSettings
+
+_POLL_INTERVAL = 0.25
+_ASK_AGAIN_INTERVAL = 0.015
+
+
+class Claimer:
+    def __init__(self, settings: WorkerSettings, active_jobs: ActiveJobs, session: RedisSession) -> None:
+        self._settings = settings
+        self._active_jobs = active_jobs
+        self._session = session
+        self._stopping = False
+        self._searches = {priority: QueueSearch(active_jobs.engine, priority) for priority in PRIORITIES}
+        self._until_turn = LOW_PRIORITY_TURN - 1
+        self._turns = cycle(reversed(PRIORITIES[1:]))
+        self._turn = next(self._turns)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._active_jobs.has_room.notify()
+
+    async def run(self) -> None:
+        while not self._stopping:
+            # This gets less urgent jobs off their queues. The scheduler sees that they then advance.
+            if self._until_turn <= 0 and self._active_jobs.room(self._turn).is_open:
+                await self._claim([self._turn], most=1)
+                self._turn, self._until_turn = next(self._turns), LOW_PRIORITY_TURN - 1
+            claimed, ask_again = await self._claim(PRIORITIES, most=max(1, self._until_turn))
+            self._until_turn -= claimed
+            if not claimed:
+                await self._active_jobs.has_room.wait(_ASK_AGAIN_INTERVAL if ask_again else _POLL_INTERVAL)
+
+    async def _claim(self, priorities: Sequence[Priority], most: int) -> tuple[int, bool]:
+        settings, engine = self._settings, self._active_jobs.engine
+        offers = []
+        for priority in priorities:
+            room = self._active_jobs.room(priority)
+            if not room.is_open:
+                break
+            offer = room._asdict() | self._searches[priority].offer(self._active_jobs.promised_tokens(priority))
+            offer["queue"] = layout.queue_name(settings.model, priority)
+            offer["jobs"] = min(room.jobs, most)
+            offer["with_images"] = self._active_jobs.room_for_images(priority)
+            offers.append(offer)
+        if not offers:
+            return 0, False
+        execution = f"{settings.name}-{self._active_jobs.claims_made + 1}"
+        reply = await self._session.attempt(
+            "claim",
+            offers=offers,
+            execution=execution,
+            lease=settings.lease_ms,
+            slots=engine.scheduler.max_jobs,
+            suspect_at=settings.suspect_at,
+            can_try=not self._active_jobs.preparing,
+            **describe_worker(settings, engine, self._session),
+        )
+        self._active_jobs.claims_made += 1
+        ask_again, entries, searches = reply or (False, [], [])
+        claims = [Claim(*entry) for entry in entries]
+        assignments = [Assignment(claim, execution, settings, self._place_kept_for(claim)) for claim in claims]
+        for priority, (blocked_id, bookmarks) in zip(priorities, searches, strict=False):
+            self._searches[priority].note_reply(blocked_id, bookmarks, [claim.id for claim in claims])
+        if assignments:
+            await self._active_jobs.admit(assignments)
+        return len(claims), bool(ask_again)
+
+    def _place_kept_for(self, claim: Claim) -> int | None:
+        _model, priority = layout.parse_queue_name(claim.queue.decode())
+        return self._searches[priority].place_kept_for(claim.id)
