@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.errors import BenchmarkError
 from benchmarks.targets.base import PATIENCE
 from genq import Client
-from genq_worker.embedded.private_redis import find_server, run_server
+from genq_worker.redis.private_server import find_server, run_server
 
 # The command beside this interpreter: its environment may not be on PATH.
 GENQ = str(Path(sysconfig.get_path("scripts")) / "genq")

@@ -4,7 +4,7 @@ import sys
 import time
 
 from genq_engine import Engine, EngineSettings, Update
-from genq_engine.frontend.text.pieces import Text
+from genq_engine.interface import Text
 from genq_protocol.store import Endpoint
 from genq_worker.observe.logs import make_logger
 from genq_worker.runtime.process import serve_and_exit

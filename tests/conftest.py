@@ -11,7 +11,7 @@ prepare_openmp()
 
 from genq import Client  # noqa: E402
 from genq_protocol.store import Endpoint  # noqa: E402
-from genq_worker.embedded import private_redis  # noqa: E402
+from genq_worker.redis import private_server  # noqa: E402
 from tests.support.chats import save_chat_model  # noqa: E402
 from tests.support.fleet import MODEL, Fleet, RawRedis  # noqa: E402
 from tests.support.models import save_tiny  # noqa: E402
@@ -43,14 +43,14 @@ def chat_models(tmp_path_factory):
 
 @pytest.fixture
 def redis_program():
-    if program := private_redis.find_server():
+    if program := private_server.find_server():
         return program
     return (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
 
 
 @pytest.fixture
 def redis_url(redis_program):
-    with private_redis.run_server(redis_program) as url:
+    with private_server.run_server(redis_program) as url:
         yield url
 
 
@@ -64,7 +64,7 @@ def start_server(redis_program):
 @pytest.fixture(params=["fakeredis", "redis-server"])
 def endpoint(request):
     if request.param == "fakeredis":
-        return private_redis.fake_endpoint()
+        return private_server.fake_endpoint()
     return Endpoint.from_url(request.getfixturevalue("redis_url"))
 
 

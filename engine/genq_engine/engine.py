@@ -6,20 +6,20 @@ from collections.abc import Callable
 from typing import Self
 
 from genq_engine.assembly import assemble
-from genq_engine.core.capacity import Size
 from genq_engine.core.intake import Intake
-from genq_engine.core.job import Ending, Job, Progress, Update
-from genq_engine.core.scheduler import FOREMOST, Chunk, Room, Scheduler
-from genq_engine.executor.hardware import Sizes, use_device
+from genq_engine.core.job import Job
+from genq_engine.core.scheduler import FOREMOST, Chunk, Scheduler
+from genq_engine.executor.hardware import Sizes, is_device_error, use_device
 from genq_engine.executor.runner import Runner
 from genq_engine.executor.turn import Choice, Turn
+from genq_engine.interface import Ending, EngineInfo, Prepared, Progress, Room, Stats, Update
 from genq_engine.models.checkpoint import Checkpoint
 from genq_engine.settings import EngineSettings
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority, Request
 
 
 class Engine:
-    """One thread calls `step`. Any thread may call the rest, and none of it waits for the model."""
+    """The `Backend` that runs a model in this process. That interface says what each method does."""
 
     def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler[Job], runner: Runner, sizes: Sizes) -> None:
         self._draft_budget = sizes.draft_budget  # A step of fewer is filled up with drafts.
@@ -28,8 +28,17 @@ class Engine:
         self.checkpoint = checkpoint
         self.scheduler = scheduler
         self.runner = runner
-        self._intake = Intake(checkpoint, scheduler.pool)
-        self._jobs: dict[str, Job] = {}
+        self.intake = Intake(checkpoint, scheduler.pool)
+        self.jobs: dict[str, Job] = {}
+        self.info = EngineInfo(
+            revision=checkpoint.revision,
+            fingerprint=checkpoint.fingerprint,
+            device=str(runner.kernels.device),
+            dtype=str(runner.kernels.dtype).removeprefix("torch."),
+            max_jobs=scheduler.max_jobs,
+            size=self.intake.capacity.size,
+        )
+        self._prepared: dict[str, Job] = {}
         self._updates: list[Update] = []
         self._lock = threading.Lock()
         self._only: str | None = None
@@ -58,7 +67,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs) if self._only is None else self._only in self._jobs
+        return bool(self.jobs) if self._only is None else self._only in self.jobs
 
     @property
     def has_milestone(self) -> bool:
@@ -66,14 +75,12 @@ class Engine:
         with self._lock:
             return any(update.prefilled or update.ending for update in self._updates)
 
-    @property
-    def size(self) -> Size:
-        return self._intake.capacity.size
+    def stats(self) -> Stats:
+        pool = self.scheduler.pool
+        return Stats(len(self.jobs), 1 - pool.free / pool.size, self.scheduler.preemptions)
 
-    @property
-    def longest_job(self) -> int:
-        """The most tokens that a prompt and its answer may add up to."""
-        return min(self.size)
+    def is_device_error(self, error: BaseException) -> bool:
+        return is_device_error(error)
 
     def prepare(
         self,
@@ -81,24 +88,23 @@ class Engine:
         request: Request,
         progress: Progress | None = None,
         abandoned: Callable[[], bool] = lambda: False,
-    ) -> Job:
-        """Tokenise and check a request, compile its grammar and encode its images, or raise `JobFailed`.
-
-        That can take seconds, while other jobs go on. It gives up early if `abandoned()` becomes true.
-        """
+    ) -> Prepared:
         if self.checkpoint.images:
             use_device(self.runner.kernels.device)
-        return self._intake.prepare(job_id, request, progress or Progress(), abandoned)
+        job = self.intake.prepare(job_id, request, progress or Progress(), abandoned)
+        self._prepared[job_id] = job
+        return Prepared(job_id, job.sampling, job.prompt_tokens, job.prompt_time)
 
     def keep_place(self) -> int:
         """An `arrival` for a job that will be added later. It then goes before every job added from now on."""
         with self._lock:
             return self.scheduler.keep_place()
 
-    def add(self, job: Job, arrival: int | None = None) -> None:
+    def add(self, prepared: Prepared, arrival: int | None = None) -> None:
         with self._lock:
-            if self._jobs.setdefault(job.id, job) is not job:
-                raise ValueError(f"The engine already has a job with the id {job.id!r}.")
+            if prepared.id in self.jobs:
+                raise ValueError(f"The engine already has a job with the id {prepared.id!r}.")
+            job = self.jobs[prepared.id] = self._prepared.pop(prepared.id)
             if job.id == self._only:
                 self._own_rank, job.rank = job.rank, FOREMOST
             self.scheduler.add(job, arrival)
@@ -106,7 +112,7 @@ class Engine:
     def run_only(self, job_id: str | None) -> None:
         """Pause every job but this one, which is yet to be added. With None, they all go on."""
         with self._lock:
-            if job := self._jobs.get(self._only or ""):
+            if job := self.jobs.get(self._only or ""):
                 self.scheduler.rerank(job, self._own_rank)
             self._only = job_id
 
@@ -117,7 +123,8 @@ class Engine:
         order, and nobody is given them before the next step is scheduled.
         """
         with self._lock:
-            job = self._jobs.get(job_id)
+            self._prepared.pop(job_id, None)
+            job = self.jobs.get(job_id)
             if job:
                 self._end(job, Update(job_id), reason)
             return job is not None
@@ -182,7 +189,7 @@ class Engine:
 
     def _record(self, turn: Turn) -> None:
         job, update = turn.job, Update(turn.job.id)
-        if self._jobs.get(job.id) is not job:  # Cancelled while the model ran.
+        if self.jobs.get(job.id) is not job:  # Cancelled while the model ran.
             return
         job.stop_awaiting()
         if turn.met_nan:
@@ -218,6 +225,10 @@ class Engine:
     def _end(self, job: Job, update: Update, ending: Ending) -> None:
         held_back, update.ending = job.finish(ending)
         update.pieces += held_back
+        update.stopped_early = job.stopped_early
+        update.cached_tokens = None if job.cached_tokens is None else min(job.cached_tokens, job.prompt_tokens)
+        if update.token_ids and job.completion_tokens == job.max_tokens and not isinstance(ending, JobFailed):
+            update.needs = job.needs_to_go_on
         self._updates.append(update)
         self.scheduler.remove(job)
-        del self._jobs[job.id]
+        del self.jobs[job.id]

@@ -15,8 +15,9 @@ from genq_protocol.events import (
 )
 from genq_protocol.fleet import QueueInfo, Status, WorkerInfo
 from genq_protocol.images import image_part
+from genq_protocol.priorities import PRIORITIES, Priority
 from genq_protocol.prompts import Message
-from genq_protocol.request import PRIORITIES, Priority, Request
+from genq_protocol.request import Request
 from genq_protocol.result import Result, Timings
 from genq_protocol.sampling import Sampling
 from genq_protocol.tools import FailedCall, ToolCall

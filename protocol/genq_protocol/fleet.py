@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
-from genq_protocol.request import Priority
+from genq_protocol.priorities import Priority
 from genq_protocol.schema import Output
 
 Status = Literal["scheduled", "queued", "running", "finished", "cancelled", "failed"]

@@ -1,19 +1,15 @@
 """What a producer asks for."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from genq_protocol.limits import MAX_TOOLS
+from genq_protocol.priorities import Priority
 from genq_protocol.prompts import Message, Messages, Prompt, as_chat, images_in
 from genq_protocol.sampling import Sampling
 from genq_protocol.schema import Input, JsonObject, Name
-from genq_protocol.tools import AllowedTools, NamedTool, Tool, ToolChoice, tool_name
-
-Priority = Literal["high", "normal", "low"]
-PRIORITIES: tuple[Priority, ...] = get_args(Priority)
-# While urgent work keeps arriving, one start in this many still goes to less urgent work.
-LOW_PRIORITY_TURN = 16
+from genq_protocol.tools import AllowedTools, NamedTool, Tool, ToolChoice, is_strict, tool_name
 
 DEFAULT_RESULT_TTL = 24 * 60 * 60
 _TEN_YEARS = 10 * 365 * 24 * 60 * 60
@@ -132,6 +128,10 @@ class Request(Input):
     def wants_thought(self) -> bool | None:
         switch = self.thinking_switch
         return switch[1] if switch else None
+
+    @property
+    def needs_grammar(self) -> bool:
+        return bool(self.sampling.constraint) or self.must_call or any(map(is_strict, self.callable_tools))
 
     @property
     def must_call(self) -> bool:

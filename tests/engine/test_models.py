@@ -92,7 +92,7 @@ def test_longrope_is_capped_at_its_static_range(tmp_path):
     factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 64}
     model = save_tiny(tmp_path, "phi3", original_max_position_embeddings=64, **rope("longrope", **factors))
     engine, prompt = load(model), random_ids(64)
-    assert engine.longest_job == 64
+    assert min(engine.info.size) == 64
     torch.testing.assert_close(our_logits(engine, [prompt], 20)[0], Truth(model).logits(prompt), atol=2e-4, rtol=1e-4)
     with pytest.raises(ModelError, match="at most 64"):
         load(model, max_context=65)

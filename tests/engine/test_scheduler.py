@@ -82,7 +82,7 @@ class Bench:
 
 @pytest.mark.parametrize("seed", range(150))
 def test_random_arrivals_and_cancels_leak_nothing_and_end_each_job_once(seed, monkeypatch):
-    monkeypatch.setattr("genq_engine.core.scheduler.LOW_PRIORITY_TURN", [1, 2, 16][seed % 3])
+    monkeypatch.setattr("genq_protocol.priorities.LOW_PRIORITY_INTERVAL", [1, 2, 16][seed % 3])
     rng = random.Random(seed)
     blocks = rng.randint(2, 16)
     bench = Bench(blocks, max_jobs=rng.randint(1, 6), chunk_size=rng.choice([1, 2, 8, 32]), deep=[5, 1000][seed % 2])
@@ -212,7 +212,7 @@ def test_the_least_urgent_job_is_preempted_when_blocks_run_out():
 
 
 def test_a_promoted_job_does_not_preempt_one_that_is_already_in_the_step(monkeypatch):
-    monkeypatch.setattr("genq_engine.core.scheduler.LOW_PRIORITY_TURN", 1)
+    monkeypatch.setattr("genq_protocol.priorities.LOW_PRIORITY_INTERVAL", 1)
     bench = Bench(max_jobs=2)
     jobs = [bench.add([rank] * 3, 2, rank) for rank in (LOW, HIGH, NORMAL)]
     bench.finish()

@@ -10,7 +10,7 @@ from genq_engine import Progress
 from genq_engine.frontend.text.detokenizer import Detokenizer, special_tokens
 from genq_engine.frontend.text.stop_strings import StopStrings
 from genq_protocol import Request, Sampling
-from tests.support.engines import add, drain, generate, load, script
+from tests.support.engines import add, drain, generate, load, prompts_of, script
 from tests.support.models import BOS, END_OF_TURN, EOS, SMOL, byte_tokenizer, save_tiny
 
 HARD_TEXT = "the cat  sat 👩‍👩‍👧 on 日本語のマット,\n the é� end 🎉"
@@ -123,7 +123,7 @@ def test_a_resumed_job_rebuilds_what_was_held_back(engine):
 
 def test_a_chat_and_its_templated_text_give_the_same_ids_with_one_bos(engine):
     def ids(**fields):
-        return engine.prepare("job", Request(**fields)).sequence.token_ids
+        return prompts_of(engine, Request(**fields))[0]
 
     expected = [BOS, *b"user: Hi", END_OF_TURN, *b"assistant:"]
     assert ids(messages=[{"role": "user", "content": "Hi"}]) == expected

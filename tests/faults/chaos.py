@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 import torch
 
 from genq import AsyncClient, RedisUnavailable, Request, Sampling
-from genq_worker.embedded.private_redis import find_server
+from genq_worker.redis.private_server import find_server
 from tests.support.chats import TOOLS, save_chat_model
 from tests.support.engines import Outcome, drain, load, user
 from tests.support.fleet import MODEL, eventually
@@ -182,7 +182,7 @@ def run_chaos(program, checkpoint, seed, jobs, faults):
         )
         chaos = Chaos(servers, url, workers, seed)
         asyncio.run(chaos.run(requests, expected, faults))
-        server = servers.primary
+        server = private_server.primary
         assert server.immortal_keys() == []
         assert {server.redis.xlen(f"rq:results:{request.job_id}") for request in requests} <= {0, 1}
         assert {worker.exitcode for worker in workers.started} <= {0, -signal.SIGKILL}

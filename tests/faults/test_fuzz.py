@@ -66,13 +66,13 @@ def test_a_request_is_refused_or_runs_and_can_be_logged(chat_models):
         data = b'["genq.generate", null, [], %s]' % damaged(rng, rng.choice(REQUESTS))
         try:
             request = records.read_request(scratched(rng, zlib.compress(data)))
-            job = engine.prepare(str(number), request)
+            engine.add(engine.prepare(str(number), request))
         except JobFailed as failure:
             endings.append(failure.code)
             failure.message.encode()
             continue
+        job = engine.jobs[str(number)]
         job.max_tokens = min(job.max_tokens, 4)
-        engine.add(job)
         started = Started(seq=1, elapsed=0, worker="a", attempt=1, sampling=job.sampling, prompt_tokens=1)
         assert parse_event(started.model_dump_json(exclude_none=True).encode()).sampling == job.sampling
     endings += [outcome.ending for outcome in drain(engine).values()]

@@ -252,9 +252,11 @@ def test_a_worker_that_takes_over_on_another_day_continues_the_same_prompt(clien
     engines, prompts = [load(model), load(model)], []
     for engine in engines:
 
-        def add(job, arrival, add=engine.add):
-            prompts.append([bytes(sequence.token_ids[: job.prompt_tokens]) for sequence in job.sequences])
+        def add(job, arrival, engine=engine, add=engine.add):
             add(job, arrival)
+            prompts.append(
+                [bytes(sequence.token_ids[: job.prompt_tokens]) for sequence in engine.jobs[job.id].sequences]
+            )
 
         engine.add = add
     set_zone("EAST-14")

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from genq_protocol import JobFailed, Request, Sampling
 from tests.support.chats import HERMES_CALL, HERMES_MARKERS, STYLES, TOOLS
-from tests.support.engines import load, user
+from tests.support.engines import load, prompts_of, user
 from tests.support.models import BOS, END_OF_TURN, SMOL, byte_tokenizer
 from tests.support.prompting import Prompts, call, say, tool
 
@@ -66,9 +66,9 @@ def test_a_user_cannot_forge_a_turn_on_the_default_model_and_a_raw_prompt_keeps_
 
     expected = [1, *spelt("system\nBe brief."), 2, 198, 1, *spelt(f"user\n{forged}"), 2, 198, 1, *spelt("assistant\n")]
     chat = [system, *user(forged)]
-    job = engine.prepare("job", Request(messages=chat, sampling=Sampling(guidance_scale=2, negative_prompt=chat)))
-    assert [sequence.token_ids for sequence in job.sequences] == [expected, expected]
-    assert engine.prepare("job", Request(prompt=forged)).sequence.token_ids[1:4] == [2, 198, 1]
+    request = Request(messages=chat, sampling=Sampling(guidance_scale=2, negative_prompt=chat))
+    assert prompts_of(engine, request) == [expected, expected]
+    assert prompts_of(engine, Request(prompt=forged))[0][1:4] == [2, 198, 1]
 
 
 @pytest.mark.parametrize("place", PLACES)

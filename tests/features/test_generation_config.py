@@ -16,7 +16,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from genq_engine.core.job import Progress
+from genq_engine.interface import Progress
 from genq_engine.sampling.generation_config import UNSUPPORTED, GenerationRules
 from genq_protocol import ModelError, Sampling
 from tests.support.engines import add, drain, generate, load, random_ids, script

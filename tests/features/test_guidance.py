@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from genq_protocol import JobFailed, Request, Sampling
-from tests.support.engines import add, drain, generate, greedy, load, random_ids, user
+from tests.support.engines import add, drain, generate, greedy, load, prompts_of, random_ids, user
 from tests.support.models import BOS, END_OF_TURN, Truth, save_tiny
 
 PROMPT = random_ids(70)
@@ -68,7 +68,7 @@ def test_a_guided_job_counts_twice_against_the_pool(tiny):
 
 def test_an_empty_negative_prompt_is_just_bos(tiny):
     request = Request(prompt=PROMPT, sampling=Sampling(guidance_scale=2, negative_prompt=""))
-    assert load(tiny).prepare("job", request).sequences[1].token_ids == [BOS]
+    assert prompts_of(load(tiny), request)[1] == [BOS]
 
 
 def test_it_is_worked_out_in_float32_and_a_nan_removes_its_token(tiny):

@@ -13,7 +13,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from genq_engine.vision.files import read_image
 from genq_protocol import JobFailed, Request, Sampling, image_part
-from tests.support.engines import PATIENCE, add, drain, generate, greedy, load, user
+from tests.support.engines import PATIENCE, add, drain, generate, greedy, load, prompts_of, user
 from tests.support.models import SMOLVLM
 from tests.support.vision import save_tiny_vision
 
@@ -114,10 +114,10 @@ def test_an_image_token_in_the_text_stays_text(model):
 
     def prompt(*texts):
         parts = [*({"type": "text", "text": text} for text in texts), image]
-        return engine.prepare("job", Request(messages=user(parts))).sequence.token_ids
+        return prompts_of(engine, Request(messages=user(parts)))[0]
 
     assert prompt("<image>") == prompt("<im", "age>") == [*b"user:<image>", *prompt()[len("user:") :]]
-    assert engine.prepare("job", Request(messages=user("<image>"))).sequence.token_ids[:12] == list(b"user:<image>")
+    assert prompts_of(engine, Request(messages=user("<image>")))[0][:12] == list(b"user:<image>")
 
 
 def test_a_template_that_drops_an_image_or_a_model_without_eyes_fails_the_job(model, tiny):

@@ -10,7 +10,7 @@ from genq_engine import Progress, Update
 from genq_engine.frontend.replies.reply import Reply
 from genq_protocol import JobFailed, Request, Sampling, ToolCall
 from tests.support.chats import CLOCK, TOOLS, WEATHER
-from tests.support.engines import Outcome, add, drain, generate, load, script, user
+from tests.support.engines import Outcome, add, drain, generate, load, prompts_of, script, user
 from tests.support.models import EOS
 
 OSLO = ("weather", {"city": "Oslo"})
@@ -242,7 +242,7 @@ def test_calls_are_text_without_tools_and_a_plain_prompt_is_never_parsed(engines
 
 
 def prompt_text(engine, **fields):
-    return engine.checkpoint.tokenizer.decode(engine.prepare("job", Request(**fields)).sequence.token_ids)
+    return engine.checkpoint.tokenizer.decode(prompts_of(engine, Request(**fields))[0])
 
 
 def test_think_goes_through_the_template(engines):

@@ -3,10 +3,10 @@
 import pytest
 
 from genq_engine import Progress
-from genq_engine.core.job import Update
 from genq_engine.frontend.chat.template import ChatTemplate
 from genq_engine.frontend.replies.formats import find_format
 from genq_engine.frontend.replies.reply import Reply
+from genq_engine.interface import Update
 from genq_protocol import Message, Sampling
 from tests.support.chats import TOOLS, template
 from tests.support.engines import Outcome, add, drain, generate, load, script, user

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from genq_protocol.store import Endpoint
-from genq_worker.embedded import private_redis
+from genq_worker.redis import private_server
 from tests.support.engines import PATIENCE, load
 from tests.support.fleet import MODEL, Fleet, eventually
 from tests.support.servers import RedisServer
@@ -47,7 +47,7 @@ class Gateway(ExitStack):
 
 @pytest.fixture(scope="package")
 def server():
-    if not (program := private_redis.find_server()):
+    if not (program := private_server.find_server()):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
     with RedisServer(program) as server:
         yield server

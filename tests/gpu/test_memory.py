@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from genq_engine import EngineSettings, is_device_error
+from genq_engine import EngineSettings
 from genq_engine.executor import hardware, profiling
+from genq_engine.executor.hardware import is_device_error
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import AttentionLayer
 from genq_protocol import ModelError

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from genq import Request
-from genq_engine import Room
+from genq_engine.interface import Room
 from genq_protocol.store import records, scripts
 from tests.support.engines import PATIENCE, load, user
 from tests.support.fleet import eventually

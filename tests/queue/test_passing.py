@@ -4,7 +4,7 @@ import pytest
 
 from genq import Request, Sampling
 from genq_protocol.store import layout
-from tests.support.engines import PATIENCE, load, random_ids
+from tests.support.engines import PATIENCE, job_id_in, load, random_ids
 from tests.support.fleet import MODEL, eventually
 
 QUEUE = layout.KEYS["queue"] + layout.queue_name(MODEL, "normal")
@@ -24,7 +24,7 @@ def test_small_jobs_pass_prompts_that_do_not_fit_and_give_way_when_the_first_wou
     assert [job.status() for job in (large[0], small)] == ["queued", "running"]
     worker.gate.allow(2)
     running.result(PATIENCE)
-    eventually(lambda: large[0].id in [job.id for job in worker.engine.scheduler.jobs])
+    eventually(lambda: large[0].id in map(job_id_in, list(worker.engine.jobs)))
     worker.gate.allow(2)
     assert (large[0].result(PATIENCE).finish_reason, small.status()) == ("length", "running")
     worker.gate.open()
@@ -65,7 +65,7 @@ def test_a_large_prompt_keeps_its_place_behind_jobs_for_other_workers(client, fl
     small = client.submit(random_ids(300), sampling=writing(600))
     eventually(lambda: len(worker.engine.scheduler.jobs) == 2)
     worker.gate.allow(2)
-    eventually(lambda: large.id in [job.id for job in worker.engine.scheduler.jobs])
+    eventually(lambda: large.id in map(job_id_in, list(worker.engine.jobs)))
     worker.gate.allow(2)
     assert (large.result(PATIENCE).finish_reason, small.status()) == ("length", "running")
 

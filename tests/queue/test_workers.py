@@ -9,9 +9,9 @@ from collections import Counter
 import pytest
 
 from genq import JobFailed, Request, Sampling
-from genq_protocol.request import LOW_PRIORITY_TURN
+from genq_protocol.priorities import LOW_PRIORITY_INTERVAL
 from genq_protocol.store import layout
-from tests.support.engines import PATIENCE, load, random_ids
+from tests.support.engines import PATIENCE, job_id_in, load, random_ids
 from tests.support.fleet import MODEL, eventually, wait_for_text
 from tests.support.models import save_tiny
 
@@ -22,7 +22,7 @@ def running(client):
 
 def recording_starts(engine):
     add, order = engine.add, []
-    engine.add = lambda job, arrival: (order.append(job.id), add(job, arrival))
+    engine.add = lambda job, arrival: (order.append(job_id_in(job.id)), add(job, arrival))
     return engine, order
 
 
@@ -61,23 +61,23 @@ def test_two_workers_share_a_burst_and_neither_runs_another_models_job(client, f
 
 
 def test_urgent_jobs_go_first_and_the_others_keep_a_share(client, fleet, tiny):
-    priorities = ["low", "normal", *["high"] * 3 * LOW_PRIORITY_TURN]
+    priorities = ["low", "normal", *["high"] * 3 * LOW_PRIORITY_INTERVAL]
     jobs = client.submit_many(Request(prompt="a", priority=priority) for priority in priorities)
     engine, order = recording_starts(load(tiny, max_jobs=1))
     fleet.start(engine, writes="")
     list(client.as_completed(jobs))
     low, normal, high = (order.index(job.id) for job in jobs[:3])
-    assert high == 0 and LOW_PRIORITY_TURN - 1 <= low < normal < 3 * LOW_PRIORITY_TURN
+    assert high == 0 and LOW_PRIORITY_INTERVAL - 1 <= low < normal < 3 * LOW_PRIORITY_INTERVAL
 
 
 @pytest.mark.parametrize("slots", [1, 4])
 def test_a_flood_of_normal_jobs_does_not_starve_a_low_one(client, fleet, tiny, slots):
     low = client.submit("a", priority="low")
-    flood = client.submit_many([Request(prompt="a")] * 3 * LOW_PRIORITY_TURN)
+    flood = client.submit_many([Request(prompt="a")] * 3 * LOW_PRIORITY_INTERVAL)
     engine, order = recording_starts(load(tiny, max_jobs=slots))
     fleet.start(engine, writes="abc")
     list(client.as_completed([low, *flood]))
-    assert order.index(low.id) < 2 * LOW_PRIORITY_TURN
+    assert order.index(low.id) < 2 * LOW_PRIORITY_INTERVAL
 
 
 def test_a_step_longer_than_the_lease_loses_no_job(client, fleet, redis):
@@ -229,7 +229,9 @@ def test_a_damaged_number_in_a_record_does_not_jam_the_queue(client, fleet, redi
 def test_a_huge_prompt_that_is_being_read_holds_up_no_other_job(client, fleet, tiny):
     engine, released = load(tiny), threading.Event()
     prepare = engine.prepare
-    engine.prepare = lambda job_id, *rest: (job_id != "huge" or released.wait(PATIENCE)) and prepare(job_id, *rest)
+    engine.prepare = lambda job_id, *rest: (
+        (job_id_in(job_id) != "huge" or released.wait(PATIENCE)) and prepare(job_id, *rest)
+    )
     huge, small = client.submit("a" * 10**6, job_id="huge"), client.submit("a")
     fleet.start(engine, writes="abc")
     try:

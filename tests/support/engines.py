@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from genq_engine import Engine, EngineSettings
-from genq_engine.frontend.text.pieces import Text
+from genq_engine import Engine, EngineSettings, Progress
+from genq_engine.interface import Text
 from genq_protocol import FailedCall, Request, Sampling, ToolCall
 
 PATIENCE = 60  # For things that must happen. Nothing waits this long unless the test is failing.
@@ -80,9 +80,18 @@ def drain(engine):
 def add(engine, job_id, prompt, sampling, progress=None, **fields):
     """`prompt` is text, ids or messages."""
     form = "messages" if isinstance(prompt[0], dict) else "prompt"
-    job = engine.prepare(job_id, Request(**{form: prompt}, sampling=sampling, **fields), progress)
-    engine.add(job)
-    return job
+    engine.add(engine.prepare(job_id, Request(**{form: prompt}, sampling=sampling, **fields), progress))
+    return engine.jobs[job_id]
+
+
+def prompts_of(engine, request):
+    """The token ids that the model would read: the prompt's, and under guidance the negative prompt's."""
+    return [sequence.token_ids for sequence in engine.intake.prepare("job", request, Progress(), bool).sequences]
+
+
+def job_id_in(execution_id):
+    """A worker names each job to its engine by the job's id and the claim's."""
+    return execution_id.partition(":")[0]
 
 
 def generate(engine, prompt, sampling, **fields):

@@ -13,7 +13,7 @@ import pytest
 import genq_worker
 from genq import Client, RedisUnavailable, Sampling
 from genq_engine import Engine
-from genq_worker.embedded.private_redis import run_server
+from genq_worker.redis.private_server import run_server
 from tests.support.commands import GENQ, genq
 from tests.support.engines import generate, greedy, load, user
 from tests.support.fleet import MODEL, eventually
@@ -81,7 +81,7 @@ def test_a_worker_without_redis_says_so_before_it_loads_a_model(tmp_path):
 @pytest.mark.parametrize("server", ["redis-server", "fakeredis"])
 def test_embedded_mode_runs_jobs_and_leaves_no_process(request, monkeypatch, tiny, server):
     program = request.getfixturevalue("redis_program") if server == "redis-server" else None
-    monkeypatch.setattr("genq_worker.embedded.private_redis.find_server", lambda: program)
+    monkeypatch.setattr("genq_worker.redis.private_server.find_server", lambda: program)
     before = psutil.Process().children(recursive=True)
     with genq_worker.embedded(tiny, dtype="float32") as client:
         assert client.submit("Hi", sampling=greedy(8)).result().text == generate(load(tiny), "Hi", greedy(8)).text

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from structlog.typing import FilteringBoundLogger
 
-from genq_engine import Engine
+from genq_engine.interface import Backend
 from genq_protocol.store import Endpoint
 from genq_worker.jobs.active import ActiveJobs
 from genq_worker.observe.health import Health
@@ -23,7 +23,9 @@ _HAND_BACK_PATIENCE = 3.0  # With the default grace, within the 30 s that orches
 
 
 class Worker:
-    def __init__(self, engine: Engine, endpoint: Endpoint, settings: WorkerSettings, log: FilteringBoundLogger) -> None:
+    def __init__(
+        self, engine: Backend, endpoint: Endpoint, settings: WorkerSettings, log: FilteringBoundLogger
+    ) -> None:
         self.ready = asyncio.Event()
         self.settings = settings
         self._log = log.bind(worker=settings.name)

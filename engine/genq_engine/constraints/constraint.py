@@ -15,8 +15,9 @@ from genq_engine.constraints.lark_writer import LarkWriter
 from genq_engine.constraints.leniency import leniency_hint
 from genq_engine.frontend.replies.reply import Reply
 from genq_engine.frontend.text.detokenizer import Detokenizer
-from genq_engine.frontend.text.pieces import Piece, Role, Text
+from genq_engine.frontend.text.pieces import Role
 from genq_engine.frontend.text.vocabulary import Vocabulary
+from genq_engine.interface import Piece, Text
 from genq_engine.sampling.restrictions import Bits, bits_of
 from genq_protocol import JobFailed, Request
 from genq_protocol.tools import is_strict, tool_name

@@ -1,24 +1,7 @@
 """How long a job this engine can hold. Another engine may hold a longer one."""
 
-from typing import NamedTuple
-
 from genq_engine.core.block_pool import BlockPool
-from genq_protocol import JobFailed
-
-
-class Size(NamedTuple):
-    """In tokens. A guided job has two sequences: the longer must fit the context, and both must fit the cache."""
-
-    context: int
-    cache: int
-
-
-class TooLong(JobFailed):
-    """The job needs an engine of at least the size `needs`."""
-
-    def __init__(self, message: str, needs: Size) -> None:
-        super().__init__("prompt_too_long", message)
-        self.needs = needs
+from genq_engine.interface import Size, TooLong
 
 
 class Capacity:

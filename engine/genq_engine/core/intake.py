@@ -5,10 +5,11 @@ from datetime import datetime
 
 from genq_engine.core.block_pool import BlockPool
 from genq_engine.core.capacity import Capacity
-from genq_engine.core.job import Job, Progress
+from genq_engine.core.job import Job
 from genq_engine.executor.speculation import Drafter
 from genq_engine.frontend.prompting import Prompted, Prompter
 from genq_engine.frontend.replying import Replier
+from genq_engine.interface import Progress
 from genq_engine.models.checkpoint import Checkpoint
 from genq_engine.sampling.breakers import breakers_for
 from genq_engine.sampling.chain import Chain

@@ -1,51 +1,17 @@
 """One generation in progress, and the news it gives of itself."""
 
-from collections import abc
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
 
 from genq_engine.constraints.constraint import Constraint
-from genq_engine.core.capacity import Size
 from genq_engine.core.scheduler import Schedulable
 from genq_engine.executor.speculation import Drafter
-from genq_engine.frontend.text.output import Output
-from genq_engine.frontend.text.pieces import Piece, answer_in
+from genq_engine.frontend.text.output import OutputProcessor
+from genq_engine.interface import Ending, Piece, Size, Update, answer_in
 from genq_engine.sampling.chain import Chain, Row
 from genq_engine.sampling.sampler import Drawn
 from genq_engine.vision.encoder import EncodedImage
-from genq_protocol import FinishReason, JobFailed, Logprob, Sampling, Usage
-
-Ending = FinishReason | JobFailed
-
-
-class Progress(NamedTuple):
-    """What a job has already given out, for another engine to go on from."""
-
-    token_ids: abc.Sequence[int] = ()
-    mirostat_mu: float | None = None
-    prompt_logprobs: int = 0  # How many entries.
-    prompt_time: datetime | None = None
-    prompt_tokens: int | None = None  # As the last engine counted them.
-
-
-@dataclass(slots=True)
-class Update:
-    """What one step did for one job. Nothing follows an update that has an `ending`."""
-
-    job_id: str
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
-    mirostat_mu: float | None = None
-    pieces: list[Piece] = field(default_factory=list)
-    prefilled: int | None = None  # Prompt tokens done, when the step advanced the prompt.
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
-    ending: Ending | None = None
-
-    @property
-    def text(self) -> str:
-        """The part of `pieces` that belongs to the answer."""
-        return answer_in(self.pieces)
+from genq_protocol import JobFailed, Logprob, Sampling, Usage
 
 
 @dataclass(eq=False, kw_only=True)
@@ -59,7 +25,7 @@ class Job(Schedulable):
     stop_ids: frozenset[int]
     chain: Chain
     constraint: Constraint | None
-    output: Output
+    output: OutputProcessor
     drafter: Drafter
     images: dict[bytes, EncodedImage]  # By digest.
     unsent_logprobs: list[Logprob]  # The prompt's first entry, which needs no step, until there is an update.

@@ -4,11 +4,12 @@ import math
 from bisect import insort
 from dataclasses import dataclass
 from itertools import count
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from genq_engine.core.block_pool import BlockPool, Prefixes, PrefixKey
 from genq_engine.core.sequence import Sequence
-from genq_protocol.request import LOW_PRIORITY_TURN
+from genq_engine.interface import Room
+from genq_protocol.priorities import LowPriorityShare
 
 FOREMOST = -1  # A rank above every priority, which no other job can be promoted to.
 _DEFERENCE = 4  # Beside a more urgent job, a prompt's chunks are so many times smaller.
@@ -68,18 +69,6 @@ class Chunk(Generic[JobT]):
         return cls(job, [length + 1 for length in lengths] if budget else lengths, budget > 0)
 
 
-class Room(NamedTuple):
-    """What more could start now, at some priority. Less urgent work counts as room: it can be preempted."""
-
-    jobs: int
-    cache_tokens: int
-    prefill_tokens: int
-
-    @property
-    def is_open(self) -> bool:
-        return self.jobs > 0 and self.prefill_tokens > 0
-
-
 class Scheduler(Generic[JobT]):
     def __init__(self, pool: BlockPool, max_jobs: int, chunk_size: int, max_scored: int, deep: int) -> None:
         self.pool = pool
@@ -90,7 +79,7 @@ class Scheduler(Generic[JobT]):
         self.jobs: list[JobT] = []  # Running and waiting, most urgent first.
         self.preemptions = 0
         self._arrivals = count()
-        self._overtakes = 0
+        self._low_priority_share = LowPriorityShare()
         self._short_prompts_turn = False
 
     def keep_place(self) -> int:
@@ -248,10 +237,11 @@ class Scheduler(Generic[JobT]):
         if admitted.rank == FOREMOST:
             return
         overtaken = [job for job in self.jobs if job.rank > admitted.rank and not job.decoding]
-        self._overtakes += bool(overtaken)
-        if self._overtakes == LOW_PRIORITY_TURN:
-            self._overtakes = 0
+        if overtaken and self._low_priority_share.is_due:
+            self._low_priority_share.note_served()
             self.rerank(min(overtaken, key=lambda job: job.arrival), admitted.rank)
+        elif overtaken:
+            self._low_priority_share.note_urgent_starts()
 
 
 def _blocks_of(jobs: list[JobT]) -> set[int]:

@@ -6,16 +6,11 @@ from genq_engine.frontend.replies.reply import Reply
 from genq_engine.frontend.replies.response_templates import TAG
 from genq_engine.frontend.text.detokenizer import Detokenizer, special_tokens
 from genq_engine.frontend.text.marker_stops import MarkerStops
-from genq_engine.frontend.text.output import Output
+from genq_engine.frontend.text.output import OutputProcessor
 from genq_engine.frontend.text.stop_strings import StopStrings
 from genq_engine.frontend.text.unknown_thought import UnknownThought
 from genq_engine.models.checkpoint import Checkpoint
 from genq_protocol import JobFailed, Request, Sampling
-from genq_protocol.tools import is_strict
-
-
-def needs_grammar(request: Request) -> bool:
-    return bool(request.sampling.constraint) or request.must_call or any(map(is_strict, request.callable_tools))
 
 
 class Replier:
@@ -26,17 +21,19 @@ class Replier:
         markers = self._format.markers_among(self._special)
         self._hidden_in_reply = {token_id: text for token_id, text in self._special.items() if token_id not in markers}
 
-    def prepare(self, request: Request, prompt: Prompted, sampling: Sampling) -> tuple[Output, Constraint | None]:
+    def prepare(
+        self, request: Request, prompt: Prompted, sampling: Sampling
+    ) -> tuple[OutputProcessor, Constraint | None]:
         output = self._output(request, prompt, sampling)
-        return output, self._constraint(request, prompt) if needs_grammar(request) else None
+        return output, self._constraint(request, prompt) if request.needs_grammar else None
 
-    def _output(self, request: Request, prompt: Prompted, sampling: Sampling) -> Output:
+    def _output(self, request: Request, prompt: Prompted, sampling: Sampling) -> OutputProcessor:
         reply = self._reply(request, prompt.chat_text)
         hidden = self._hidden_in_reply if reply else self._special
         marker_stops = [stop for stop in sampling.stop if self._has_marker(stop, is_parsed=reply is not None)]
         answer_stops = [stop for stop in sampling.stop if stop not in marker_stops]
         unknown = None if prompt.chat_text is None or (reply and reply.is_thinking) else self._format.unknown_markers
-        return Output(
+        return OutputProcessor(
             self._detokenizer(request, prompt, hidden),
             hidden,
             MarkerStops(marker_stops) if marker_stops else None,

@@ -21,7 +21,7 @@ from rq.scheduler import SCHEDULER_LOCKING_KEY_TEMPLATE
 from rq.suspension import WORKERS_SUSPENDED
 from rq.worker_registration import WORKERS_BY_QUEUE_KEY
 
-from genq_protocol.request import Priority
+from genq_protocol.priorities import Priority
 
 FORMAT = 2  # The newest that this genq reads.
 QUEUE_PREFIX = "genq:"

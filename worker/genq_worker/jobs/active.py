@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from structlog.typing import FilteringBoundLogger
 
-from genq_engine import Engine, Job, Room
+from genq_engine.interface import Backend, Prepared, Room
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority
 from genq_protocol.store.wakeup import Wakeup
 from genq_worker.jobs.assignment import Assignment
@@ -24,9 +24,10 @@ _MOST_ENCODING = 2  # Jobs with images, at one priority. Past this, the rest are
 class ActiveJobs:
     """Used from the event loop only."""
 
-    def __init__(self, engine: Engine, fetcher: Fetcher, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
+    def __init__(self, engine: Backend, fetcher: Fetcher, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
         self.engine = engine
         self.assignments: dict[str, Assignment] = {}
+        self._executions: dict[str, Assignment] = {}  # The same, by execution id.
         self.endings: Counter[str] = Counter()
         self.meter = Meter(engine)
         self.has_news = Wakeup()
@@ -44,6 +45,7 @@ class ActiveJobs:
             if earlier := self.assignments.get(assignment.id):  # It was taken from us, and we have it again.
                 self.dismiss(earlier, "taken")
             self.assignments[assignment.id] = assignment
+            self._executions[assignment.execution_id] = assignment
             self.meter.note_claimed(assignment)
         if (suspect := claimed[0]).claim.is_suspect:  # It comes by itself.
             self._log.warning("job_on_trial", job_id=suspect.id, crashes=suspect.claim.crashes)
@@ -77,14 +79,14 @@ class ActiveJobs:
         """Pass the engine's updates to their assignments."""
         self.meter.note_updates(updates := self.engine.take_updates())
         for update in updates:
-            if assignment := self.assignments.get(update.job_id):
+            if assignment := self._executions.get(update.job_id):
                 assignment.absorb(update)
                 if update.ending or update.prefilled:
                     self.has_room.notify()
 
     def stop(self, assignment: Assignment, reason: FinishReason) -> None:
         """End a job with the text that it has, whatever ending it may just have reached by itself."""
-        self.engine.cancel(assignment.id, reason)
+        self.engine.cancel(assignment.execution_id, reason)
         self.collect()
         assignment.stop(reason)
         self.has_news.notify()
@@ -110,8 +112,9 @@ class ActiveJobs:
         """Forget a job that Redis no longer counts as ours."""
         del self.assignments[assignment.id]
         assignment.dismissed = True
-        self.engine.cancel(assignment.id)
-        self.collect()  # Discards its last updates before the id can be claimed again.
+        self.engine.cancel(assignment.execution_id)
+        self.collect()  # Its last update completes its usage.
+        del self._executions[assignment.execution_id]
         if self.trial and assignment is self.trial.suspect:
             self.end_trial()
         self.meter.note_left(assignment)
@@ -156,15 +159,18 @@ class ActiveJobs:
         except RuntimeError as error:  # Images are encoded on the device.
             self.stepper.fail(error)
 
-    def _start(self, assignment: Assignment, job: Job | JobFailed) -> None:
+    def _start(self, assignment: Assignment, job: Prepared | JobFailed) -> None:
         if assignment.is_over:
+            self.engine.cancel(assignment.execution_id)  # It may have been prepared all the same.
             return
         if isinstance(job, JobFailed):
             assignment.fail(job)
         else:
-            assignment.start(job, self.engine.checkpoint.revision)
+            assignment.start(job, self.engine.info.revision)
             self.engine.add(job, assignment.arrival)
             self.meter.note_started(assignment)
-            self._log.info("job_started", job_id=job.id, prompt_tokens=job.prompt_tokens, priority=assignment.priority)
+            self._log.info(
+                "job_started", job_id=assignment.id, prompt_tokens=job.prompt_tokens, priority=assignment.priority
+            )
             self.stepper.wake()
         self.has_news.notify()

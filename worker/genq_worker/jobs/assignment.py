@@ -4,8 +4,7 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from genq_engine import Job, Size, TooLong, Update
-from genq_engine.core.job import Ending
+from genq_engine.interface import Ending, Prepared, Size, TooLong, Update
 from genq_protocol import End, Event, FinishReason, JobFailed, Started, Usage
 from genq_protocol.events import Error
 from genq_protocol.store import layout, records
@@ -57,12 +56,15 @@ class Assignment:
         self.id = claim.id.decode()
         self.claim = claim
         self.execution = execution
+        self.execution_id = f"{self.id}:{execution}"  # RQ's name for this claim of the job, and the engine's id for it.
         self.arrival = arrival
         self.model, self.priority = layout.parse_queue_name(claim.queue.decode())
         self.transcript = Transcript()
         self.is_log_loaded = not claim.has_log
         self.inherited_tokens = 0  # Those that earlier workers wrote.
-        self.job: Job | None = None
+        self.job: Prepared | None = None
+        self.completion_tokens = 0
+        self.cached_tokens: int | None = None
         self.deadline: float | None = None
         self.ending: Ending | None = None
         self.handing_back = False
@@ -76,6 +78,7 @@ class Assignment:
         self._unconfirmed: deque[list[str]] = deque()  # Groups of events. Each group must be logged whole.
         # How the job ends if no larger worker can go on with it. It is held back until Redis has said so.
         self._last_resort: Update | None = None
+        self._stopped_early = False
         self._needs: dict[str, int] = {}
         self._large_ending: tuple[End, list[bytes]] | None = None  # See `finish_with`.
 
@@ -97,18 +100,22 @@ class Assignment:
 
     @property
     def usage(self) -> Usage:
-        return self.job.usage if self.job else Usage(completion_tokens=self.transcript.completion_tokens)
+        return Usage(
+            prompt_tokens=self.job.prompt_tokens if self.job else 0,
+            cached_tokens=self.cached_tokens or 0,
+            completion_tokens=self.completion_tokens,
+        )
 
     def resume_from(self, transcript: Transcript) -> None:
         self.transcript = transcript
-        self.inherited_tokens = transcript.completion_tokens
+        self.inherited_tokens = self.completion_tokens = transcript.completion_tokens
         self.is_log_loaded = True
 
     def set_timeout(self, timeout: float | None) -> None:
         if timeout:
             self.deadline = self._claimed + timeout - self.claim.ran / 1000
 
-    def start(self, job: Job, revision: str | None) -> None:
+    def start(self, job: Prepared, revision: str | None) -> None:
         self.job = job
         started = self._write(
             Started,
@@ -123,7 +130,7 @@ class Assignment:
 
     def fail(self, failure: JobFailed) -> None:
         if isinstance(failure, TooLong):
-            self._ask_for_larger_worker(failure.needs, Update(self.id, ending=failure))
+            self._ask_for_larger_worker(failure.needs, Update(self.execution_id, ending=failure))
         else:
             self.ending = failure
 
@@ -132,13 +139,13 @@ class Assignment:
         self.ending = reason
 
     def absorb(self, update: Update) -> None:
-        job = self.job
-        if update.ending and update.token_ids and job and job.needs_to_go_on:
-            is_out_of_room = job.completion_tokens == job.max_tokens and not isinstance(update.ending, JobFailed)
-            if is_out_of_room:  # The last token is left for the next worker, since it would flush text held back.
-                self._ask_for_larger_worker(job.needs_to_go_on, update)
-                return
-        self._take(update)
+        self.completion_tokens += len(update.token_ids)
+        if update.ending:
+            self.cached_tokens = update.cached_tokens
+        if update.needs:  # The last token is left for the next worker, since it would flush text held back.
+            self._ask_for_larger_worker(update.needs, update)
+        else:
+            self._take(update)
 
     def end_here(self) -> None:
         """No larger worker will go on with the job."""
@@ -181,7 +188,7 @@ class Assignment:
         fields = self._next() | self._pending.sampled | {"usage": self.usage}
         if isinstance(self.ending, JobFailed):
             return End(error=Error(code=self.ending.code, message=self.ending.message), **fields)
-        if self.ending == "stop" and self.job and self.job.stopped_early:
+        if self.ending == "stop" and self._stopped_early:
             fields["stopped_early"] = True
         return End(finish_reason=self.ending, **fields)
 
@@ -195,12 +202,13 @@ class Assignment:
     def _take(self, update: Update) -> None:
         self._pending.absorb(update)
         self.ending = update.ending
+        self._stopped_early = update.stopped_early
         if update.prompt_logprobs:  # One event for each step, so that none takes long to write or to read.
             self._write_pending()
 
     def _ask_for_larger_worker(self, needs: Size, last_resort: Update) -> None:
         """A job that a larger worker began is worth a wait: that worker may only be restarting."""
-        room_here = self.job.max_tokens if self.job else 0
+        room_here = (self.job.sampling.max_tokens or 0) if self.job else 0
         came_from_larger = self.transcript.most_tokens_offered > room_here
         patience = self._settings.wait_for_larger if came_from_larger else 0
         self._needs = needs._asdict() | {"patience": round(patience * 1000)}

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from genq_engine import Update
-from genq_engine.frontend.text.pieces import Piece, Text
+from genq_engine.interface import Piece, Text, Update
 from genq_protocol import Content, Event, FailedCall, Logprob, Prefill, Reasoning, ToolCalled
 
 # Tokens that give no text wait for some. Not for long, or a long tool call would look like a stalled job.

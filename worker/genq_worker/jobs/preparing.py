@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from structlog.typing import FilteringBoundLogger
 
-from genq_engine import Engine, Job, is_device_error
-from genq_engine.frontend.replying import needs_grammar
+from genq_engine.interface import Backend, Prepared
 from genq_protocol import JobFailed, Request
 from genq_protocol.store import records
 from genq_worker.jobs.assignment import Assignment
@@ -17,22 +16,22 @@ from genq_worker.runtime.threads import on_passing_thread
 from genq_worker.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
-Prepared = Job | JobFailed
+Outcome = Prepared | JobFailed
 
 
 class Preparer:
-    def __init__(self, engine: Engine, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
+    def __init__(self, engine: Backend, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
         self._engine = engine
         self._watchdog = watchdog
         self._log = log
         self._for_quick = ThreadPoolExecutor(1, "genq-prepare")
         self._for_slow = ThreadPoolExecutor(4, "genq-prepare-slow")  # Grammars and huge prompts.
 
-    async def prepare_quick(self, claimed: list[Assignment]) -> list[Prepared | None]:
+    async def prepare_quick(self, claimed: list[Assignment]) -> list[Outcome | None]:
         """None for each job that needs `prepare_slow`."""
         return await _on(self._for_quick, lambda: [self._guarded(self._if_quick, each) for each in claimed])
 
-    async def prepare_slow(self, assignment: Assignment) -> Prepared:
+    async def prepare_slow(self, assignment: Assignment) -> Outcome:
         request = await _on(self._for_slow, partial(self._guarded, self._read, assignment))
         if isinstance(request, JobFailed):
             return request
@@ -45,16 +44,16 @@ class Preparer:
         for threads in (self._for_quick, self._for_slow):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _if_quick(self, assignment: Assignment) -> Job | None:
+    def _if_quick(self, assignment: Assignment) -> Prepared | None:
         if not (assignment.is_log_loaded and assignment.claim.data and records.is_small(assignment.claim.data)):
             return None
         request = self._read(assignment)
-        is_slow = needs_grammar(request) or request.image_count
+        is_slow = request.needs_grammar or request.image_count
         return None if is_slow else self._prepare(request, assignment)
 
     def _read(self, assignment: Assignment) -> Request:
         request, started = records.read_request(assignment.claim.data), assignment.transcript.started
-        same_weights = assignment.claim.fingerprint.decode() == self._engine.checkpoint.fingerprint
+        same_weights = assignment.claim.fingerprint.decode() == self._engine.info.fingerprint
         if assignment.transcript.has_output and not same_weights:
             raise JobFailed("model_changed", "No worker is left with the weights that began this text. Retry the job.")
         assignment.set_timeout(request.timeout)
@@ -63,12 +62,12 @@ class Preparer:
             sampling = started.sampling.model_copy(update=sampling.model_dump(include={"max_tokens", "min_tokens"}))
         return request.model_copy(update={"sampling": sampling, "priority": assignment.priority})
 
-    def _prepare(self, request: Request, assignment: Assignment) -> Job:
+    def _prepare(self, request: Request, assignment: Assignment) -> Prepared:
         def abandoned() -> bool:
             self._watchdog.note_progress()
             return assignment.is_over
 
-        return self._engine.prepare(assignment.id, request, assignment.transcript.progress, abandoned)
+        return self._engine.prepare(assignment.execution_id, request, assignment.transcript.progress, abandoned)
 
     def _guarded(self, work: Callable[[Assignment], T], assignment: Assignment) -> T | JobFailed:
         try:
@@ -77,7 +76,7 @@ class Preparer:
         except JobFailed as failure:
             return failure
         except Exception as error:  # One job must not take the worker down. The message may quote its prompt.
-            if is_device_error(error):
+            if self._engine.is_device_error(error):
                 raise
             self._log.error("job_broke", job_id=assignment.id, error=type(error).__name__)
             return JobFailed("internal_error", f"The worker could not prepare the job: {error!r}")

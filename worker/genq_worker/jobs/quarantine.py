@@ -2,7 +2,7 @@
 
 import asyncio
 
-from genq_engine import Engine
+from genq_engine.interface import Backend
 from genq_worker.jobs.assignment import Assignment, Report
 from genq_worker.runtime.stepper import Stepper
 
@@ -13,7 +13,7 @@ class Quarantine:
     The suspect is touched only while Redis has it down as on trial, and the others only while it does not.
     """
 
-    def __init__(self, engine: Engine, stepper: Stepper, suspect: Assignment) -> None:
+    def __init__(self, engine: Backend, stepper: Stepper, suspect: Assignment) -> None:
         self.suspect = suspect
         self.may_begin = asyncio.Event()
         self._engine = engine
@@ -21,7 +21,7 @@ class Quarantine:
         self._others_have_stopped = False
         # It resumes near the token that may have done the harm. Doubling catches one that does it later.
         self._tokens_to_pass = 8 << min(suspect.claim.crashes, 20)
-        engine.run_only(suspect.id)
+        engine.run_only(suspect.execution_id)
 
     def role_of(self, assignment: Assignment) -> str:
         self._others_have_stopped |= not self._stepper.is_stepping  # Their last step may be one that hangs.

@@ -6,7 +6,7 @@ walk them, would stall the loop that renews leases. So each event's share is kep
 
 from pydantic import TypeAdapter
 
-from genq_engine import Progress
+from genq_engine.interface import Progress
 from genq_protocol import End, Logprob, Prefill, Result, Sampling, Started
 from genq_protocol.events import LogEntry, Sampled
 from genq_protocol.result import last_start, sampled_ids

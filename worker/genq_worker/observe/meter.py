@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 
-from genq_engine import Engine, Update
+from genq_engine.interface import Backend, Update
 from genq_worker.jobs.assignment import Assignment
 
 
@@ -22,7 +22,7 @@ class Histogram:
 
 
 class Meter:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Backend) -> None:
         self.output_tokens = 0
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -31,22 +31,21 @@ class Meter:
         # It includes the wait in the queue, and so a fleet's start from zero or a long batch.
         self.first_token = Histogram(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
         self.token_gaps = Histogram(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
-        self._pool = engine.scheduler.pool
+        self._engine = engine
         self._submitted: dict[str, float] = {}  # Of jobs that have had no token, here or on another worker.
         self._last_token: dict[str, float] = {}
 
     @property
     def cache_use(self) -> float:
-        """Blocks that are only kept for reuse count as free."""
-        return 1 - self._pool.free / self._pool.size
+        return self._engine.stats().cache_use
 
     def note_claimed(self, assignment: Assignment) -> None:
         self.resumptions += assignment.claim.has_log
-        self._submitted[assignment.id] = time.monotonic() - assignment.claim.age / 1000
+        self._submitted[assignment.execution_id] = time.monotonic() - assignment.claim.age / 1000
 
     def note_started(self, assignment: Assignment) -> None:
         if assignment.inherited_tokens:
-            del self._submitted[assignment.id]
+            del self._submitted[assignment.execution_id]
 
     def note_updates(self, updates: list[Update]) -> None:
         """Quick steps come several at a time, and share the time evenly. Equal gaps are recorded together."""
@@ -64,9 +63,9 @@ class Meter:
 
     def note_left(self, assignment: Assignment) -> None:
         """Follows the job's last update."""
-        self._submitted.pop(assignment.id, None)
-        self._last_token.pop(assignment.id, None)
-        if assignment.job and assignment.job.cached_tokens is not None:  # It has been looked up in the cache.
+        self._submitted.pop(assignment.execution_id, None)
+        self._last_token.pop(assignment.execution_id, None)
+        if assignment.cached_tokens is not None:  # It has been looked up in the cache.
             usage = assignment.usage
             self.prompt_tokens += usage.prompt_tokens
             self.cached_tokens += usage.cached_tokens

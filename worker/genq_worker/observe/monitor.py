@@ -33,13 +33,13 @@ class Monitor:
             yield from self._measures(self.worker.active_jobs)
 
     def _measures(self, active_jobs: "ActiveJobs") -> Iterator[Metric]:
-        meter, scheduler = active_jobs.meter, active_jobs.engine.scheduler
+        meter, stats = active_jobs.meter, active_jobs.engine.stats()
         yield self._gauge("running_jobs", "Jobs that it holds.", len(active_jobs.assignments))
         yield self._gauge("kv_cache_use_ratio", "The share of KV blocks that running jobs hold.", meter.cache_use)
         yield self._counter("output_tokens", "Tokens that it sampled.", meter.output_tokens)
         yield self._counter("prompt_tokens", "Prompt tokens of the jobs that have left it.", meter.prompt_tokens)
         yield self._counter("cached_prompt_tokens", "Those that the prefix cache held.", meter.cached_tokens)
-        yield self._counter("preemptions", "Times that a job gave up its KV blocks.", scheduler.preemptions)
+        yield self._counter("preemptions", "Times that a job gave up its KV blocks.", stats.preemptions)
         yield self._counter("recoveries", "Jobs that it took away from a silent worker.", meter.recoveries)
         yield self._counter("resumptions", "Jobs that it claimed after a worker had begun them.", meter.resumptions)
         yield self._histogram("first_token_seconds", "From a job's submission to its first token.", meter.first_token)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import cycle
 
 from genq_protocol import PRIORITIES, Priority
-from genq_protocol.request import LOW_PRIORITY_TURN
+from genq_protocol.priorities import LowPriorityShare
 from genq_protocol.store import layout
 from genq_worker.jobs.active import ActiveJobs
 from genq_worker.jobs.assignment import Assignment, Claim
@@ -24,22 +24,24 @@ class Claimer:
         self._session = session
         self._stopping = False
         self._searches = {priority: QueueSearch(active_jobs.engine, priority) for priority in PRIORITIES}
-        self._until_turn = LOW_PRIORITY_TURN - 1
-        self._turns = cycle(reversed(PRIORITIES[1:]))
-        self._turn = next(self._turns)
+        self._low_priority_share = LowPriorityShare()
+        self._lower_priorities = cycle(reversed(PRIORITIES[1:]))
+        self._next_lower = next(self._lower_priorities)
 
     def stop(self) -> None:
         self._stopping = True
         self._active_jobs.has_room.notify()
 
     async def run(self) -> None:
+        share = self._low_priority_share
         while not self._stopping:
             # This gets less urgent jobs off their queues. The scheduler sees that they then advance.
-            if self._until_turn <= 0 and self._active_jobs.room(self._turn).is_open:
-                await self._claim([self._turn], most=1)
-                self._turn, self._until_turn = next(self._turns), LOW_PRIORITY_TURN - 1
-            claimed, ask_again = await self._claim(PRIORITIES, most=max(1, self._until_turn))
-            self._until_turn -= claimed
+            if share.is_due and self._active_jobs.room(self._next_lower).is_open:
+                await self._claim([self._next_lower], most=1)
+                self._next_lower = next(self._lower_priorities)
+                share.note_served()
+            claimed, ask_again = await self._claim(PRIORITIES, most=max(1, share.starts_until_due))
+            share.note_urgent_starts(claimed)
             if not claimed:
                 await self._active_jobs.has_room.wait(_ASK_AGAIN_INTERVAL if ask_again else _POLL_INTERVAL)
 
@@ -63,7 +65,7 @@ class Claimer:
             offers=offers,
             execution=execution,
             lease=settings.lease_ms,
-            slots=engine.scheduler.max_jobs,
+            slots=engine.info.max_jobs,
             suspect_at=settings.suspect_at,
             can_try=not self._active_jobs.preparing,
             **describe_worker(settings, engine, self._session),

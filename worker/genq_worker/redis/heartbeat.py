@@ -6,7 +6,7 @@ from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
-from genq_engine import Engine
+from genq_engine.interface import Backend
 from genq_protocol import WorkerInfo
 from genq_protocol.store import records
 from genq_protocol.store.wakeup import Wakeup
@@ -16,12 +16,12 @@ from genq_worker.redis.session import RedisSession
 from genq_worker.settings import WorkerSettings
 
 
-def describe_worker(settings: WorkerSettings, engine: Engine, session: RedisSession) -> dict[str, Any]:
+def describe_worker(settings: WorkerSettings, engine: Backend, session: RedisSession) -> dict[str, Any]:
     """What a script needs in order to compare this worker with the rest of the fleet."""
     return {
         "worker": settings.name,
-        "fingerprint": engine.checkpoint.fingerprint,
-        "size": engine.size._asdict(),
+        "fingerprint": engine.info.fingerprint,
+        "size": engine.info.size._asdict(),
         "recovering": session.since_outage < settings.lease,
     }
 
@@ -85,11 +85,11 @@ class Heartbeat:
         info = WorkerInfo(
             name=settings.name,
             model=settings.model,
-            revision=engine.checkpoint.revision,
-            device=str(engine.runner.kernels.device),
-            dtype=str(engine.runner.kernels.dtype).removeprefix("torch."),
-            max_jobs=engine.scheduler.max_jobs,
-            max_context=engine.longest_job,
+            revision=engine.info.revision,
+            device=engine.info.device,
+            dtype=engine.info.dtype,
+            max_jobs=engine.info.max_jobs,
+            max_context=min(engine.info.size),
             running=len(self._active_jobs.assignments),
             draining=self.is_draining,
             tokens_per_second=round(self._token_rate.update(time.monotonic(), meter.output_tokens), 1),
@@ -101,16 +101,16 @@ class Heartbeat:
             "failed_job_count": endings["failed"],
             "genq_info": info.model_dump_json(),
             "genq_slots": 0 if self.is_draining else info.max_jobs,
-            "genq_context": engine.size.context,
-            "genq_cache": engine.size.cache,
+            "genq_context": engine.info.size.context,
+            "genq_cache": engine.info.size.cache,
             "genq_lease": settings.lease_ms,
-            "genq_fingerprint": engine.checkpoint.fingerprint,
+            "genq_fingerprint": engine.info.fingerprint,
         }
         return {
             "worker": settings.name,
             "queues": settings.queues,
             "fields": {name: str(value) for name, value in fields.items()},
-            "holding": [f"{held.id}:{held.execution}" for held in self._active_jobs.assignments.values()],
+            "holding": [held.execution_id for held in self._active_jobs.assignments.values()],
             "claims_made": self._active_jobs.claims_made,
             "lifetime": 0 if self._stopping else settings.lease_ms,
         }

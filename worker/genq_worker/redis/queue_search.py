@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from genq_engine import Engine
+from genq_engine.interface import Backend
 from genq_protocol import Priority
 
 # While jobs are finishing briskly, the next in line soon fits, and the order of the queue is kept.
@@ -19,7 +19,7 @@ class QueueSearch:
     enough room, and then those that passed it give way.
     """
 
-    def __init__(self, engine: Engine, priority: Priority) -> None:
+    def __init__(self, engine: Backend, priority: Priority) -> None:
         self._engine = engine
         self._priority = priority
         self._blocked_id = b""

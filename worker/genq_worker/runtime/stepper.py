@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from genq_engine import Engine, is_device_error
+from genq_engine.interface import Backend
 from genq_worker.runtime.watchdog import Watchdog
 
 # While Redis takes no reports, what the engine writes piles up here. After so many steps, it waits.
@@ -18,7 +18,7 @@ _FEW_JOBS = 16  # With no more than these, a first token or an ending is reporte
 
 class Stepper:
     def __init__(
-        self, engine: Engine, collect: Callable[[], None], report: Callable[[], None], watchdog: Watchdog
+        self, engine: Backend, collect: Callable[[], None], report: Callable[[], None], watchdog: Watchdog
     ) -> None:
         """`collect` takes the engine's updates, and `report` has them sent to Redis too. Both run on the loop."""
         self.steps = 0
@@ -46,7 +46,7 @@ class Stepper:
 
     def fail(self, error: Exception) -> None:
         """Stop for good if it is the device that failed. Any other error is raised."""
-        if not is_device_error(error):
+        if not self._engine.is_device_error(error):
             raise error
         self.device_error = error
         self.stop()
@@ -77,7 +77,7 @@ class Stepper:
 
     def _pass_on(self, loop: asyncio.AbstractEventLoop) -> None:
         now, milestone = time.monotonic(), self._engine.has_milestone
-        if now >= self._report_due or (milestone and len(self._engine.scheduler.jobs) <= _FEW_JOBS):
+        if now >= self._report_due or (milestone and self._engine.stats().jobs <= _FEW_JOBS):
             self._report_due = now + REPORT_INTERVAL
             loop.call_soon_threadsafe(self._report)
         elif milestone:  # It may have made room.

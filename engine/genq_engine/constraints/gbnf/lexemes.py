@@ -112,8 +112,8 @@ class _Search:
         for rule in self._unbuilt:
             way_in, way_out = self._rules[rule]
             first, last = self._connect_parts(rule)
-            self._session(way_in, rule, first)
-            self._session(last, rule, way_out)
+            self._link(way_in, rule, first)
+            self._link(last, rule, way_out)
         return start
 
     def _ends(self, node: Node) -> _Ends:
@@ -142,13 +142,13 @@ class _Search:
             if may_start:
                 first += part_first
             if not isinstance(node, Choice):
-                self._session(last, node, part_first)
+                self._link(last, node, part_first)
                 if part not in self._nullable:
                     may_start = False
                     last = []
             last += part_last
         if isinstance(node, Repeat) and node.most != 1:
-            self._session(last, node, first)
+            self._link(last, node, first)
         return first, last
 
     def _link(self, sources: list[_Position], joint: Node, targets: list[_Position]) -> None:

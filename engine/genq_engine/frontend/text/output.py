@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from genq_engine.frontend.replies.reply import Reply
 from genq_engine.frontend.text.detokenizer import Detokenizer
 from genq_engine.frontend.text.marker_stops import MarkerStops
-from genq_engine.frontend.text.pieces import Piece, Role, Text, Written
+from genq_engine.frontend.text.pieces import Role, Written
 from genq_engine.frontend.text.stop_strings import StopStrings
 from genq_engine.frontend.text.unknown_thought import UnknownThought
+from genq_engine.interface import Piece, Text
 from genq_protocol import ToolCall
 
 
-class Output:
+class OutputProcessor:
     """Text passes the marker stops, the watch for an unknown thought, the reply's parser and the answer's stops.
 
     Its state depends only on the tokens pushed, so replaying them rebuilds it.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from genq_engine.core.capacity import Size, TooLong
 from genq_engine.frontend.text.literal import LiteralTokenizer
+from genq_engine.interface import Size, TooLong
 
 _SLICE = 2**17
 

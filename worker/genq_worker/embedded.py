@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from genq import Client
 from genq.loop_thread import LoopThread
-from genq_worker.embedded.private_redis import private_redis
 from genq_worker.observe.logs import make_logger
+from genq_worker.redis.private_server import private_redis
 from genq_worker.runtime.loading import load_engine
 from genq_worker.settings import WorkerSettings
 
