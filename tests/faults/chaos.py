@@ -182,7 +182,7 @@ def run_chaos(program, checkpoint, seed, jobs, faults):
         )
         chaos = Chaos(servers, url, workers, seed)
         asyncio.run(chaos.run(requests, expected, faults))
-        server = private_server.primary
+        server = servers.primary
         assert server.immortal_keys() == []
         assert {server.redis.xlen(f"rq:results:{request.job_id}") for request in requests} <= {0, 1}
         assert {worker.exitcode for worker in workers.started} <= {0, -signal.SIGKILL}
