@@ -9,13 +9,13 @@ from contextlib import aclosing, suppress
 from typing import NamedTuple, TypeVar
 
 from genq.inspecting import not_found, read_statuses
-from genq.outages import RETRY_DELAY, outlast
 from genq.pacing import SLICE_BYTES, take_turn
 from genq.parsing import parse_gently
 from genq_protocol import End, Event, GenqError, JobConflict, JobFailed, RedisUnavailable, Result, Sampling
 from genq_protocol.events import LogEntry, UnknownEvent
 from genq_protocol.result import ResultBuilder, end_is_lost
 from genq_protocol.store import Store, layout, records
+from genq_protocol.store.retries import RETRY_DELAY, retry_through_outage
 from genq_protocol.store.wakeup import Wakeup
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ class _Waiter:
                     raise TimeoutError(f"{self.deadline.missed()} {error}") from error
                 raise
 
-        return await outlast(self._store, in_time)
+        return await retry_through_outage(self._store, in_time)
 
     async def read_page(self, job_id: str, after: int, only_if_ended: bool) -> StoredLog:
         arguments = {"id": job_id, "first": after + 1, "mark_bytes": _MARK_BYTES, "only_if_ended": only_if_ended}

@@ -1,7 +1,6 @@
 """Puts requests on their queues."""
 
 import asyncio
-import time
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,11 +8,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypedDict
 
 from genq.inspecting import list_workers
-from genq.outages import RETRY_DELAY
 from genq_protocol import JobConflict, Message, Priority, RedisUnavailable, Request, Sampling
 from genq_protocol.errors import RedisRefused
 from genq_protocol.request import ReasoningEffort
 from genq_protocol.store import Store, layout, records
+from genq_protocol.store.retries import Outage, retry
 
 # Redis serves nobody else while a script runs, so one call carries only so much.
 _BATCH_JOBS = 200
@@ -100,7 +99,7 @@ class Submitter:
 
     async def _send(self, batch: list[_NewJob], check_only: bool = False) -> list[str]:
         """Returns the models that nobody serves."""
-        taken, unserved = await self._persist(
+        taken, unserved = await self._run_script(
             *(job.data for job in batch if not check_only),
             jobs=[{"id": job.id, "fields": job.fields} for job in batch],
             check_only=check_only,
@@ -109,20 +108,20 @@ class Submitter:
             raise JobConflict(f"The job id {taken.decode()} already belongs to a different request.")
         return [layout.parse_queue_name(queue.decode())[0] for queue in unserved]
 
-    async def _persist(self, *blobs: bytes, **arguments: Any) -> Any:
-        """A call whose reply was lost may have run. Its jobs keep their ids, so asking again makes no second one."""
-        give_up = 0.0
-        tries = 0
-        while True:
-            tries += 1
-            try:
-                return await self._store.run("submit", *blobs, **arguments)
-            except RedisUnavailable as error:
-                give_up = give_up or time.monotonic() + SUBMIT_PATIENCE  # A large call may have taken long to fail.
-                is_an_outage = time.monotonic() < give_up if self._store.ever_reached else tries == 1
-                if isinstance(error, RedisRefused) or self._store.closed or not is_an_outage:
-                    raise (error if tries == 1 else RedisUnavailable(str(error))) from None  # An earlier may have run.
-            await asyncio.sleep(RETRY_DELAY if tries > 1 else 0)
+    async def _run_script(self, *blobs: bytes, **arguments: Any) -> Any:
+        """A call whose reply was lost may have run. Its jobs keep their ids, so a retry makes no duplicates."""
+        return await retry(lambda: self._store.run("submit", *blobs, **arguments), self._gives_up, first_delay=0)
+
+    def _gives_up(self, outage: Outage) -> bool:
+        if isinstance(outage.error, RedisRefused):
+            if outage.failures > 1:  # A refusal tells the caller that nothing was queued, but an earlier try may have.
+                raise RedisUnavailable(str(outage.error)) from None
+            return True
+        if self._store.closed:
+            return True
+        if not self._store.ever_reached:  # The URL is probably wrong, so one retry is enough.
+            return outage.failures > 1
+        return outage.seconds >= SUBMIT_PATIENCE
 
     async def _warn(self, models: set[str]) -> None:
         if not models:

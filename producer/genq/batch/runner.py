@@ -13,9 +13,9 @@ from genq.batch.rows import Row, key_in
 from genq.batch.sheet import Sheet
 from genq.batch.window import Window
 from genq.openai_api import ApiError
-from genq.outages import outlast
 from genq_protocol import JobConflict, JobFailed, JobNotFound
 from genq_protocol.errors import RedisRefused
+from genq_protocol.store.retries import retry_through_outage
 from genq_protocol.store.wakeup import Wakeup
 
 T = TypeVar("T")
@@ -179,4 +179,6 @@ class Runner:
 
     async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         """A refusal is no outage."""
-        return await outlast(self._store, call, lambda error: self._is_stopping or isinstance(error, RedisRefused))
+        return await retry_through_outage(
+            self._store, call, unless=lambda error: self._is_stopping or isinstance(error, RedisRefused)
+        )

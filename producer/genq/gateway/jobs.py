@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from genq import AsyncClient, AsyncJob, JobNotFound, RedisUnavailable, cancelling, inspecting
 from genq.openai_api import Call
-from genq.outages import outlast
+from genq_protocol.store.retries import retry_through_outage
 
 # Nobody can fetch a result later. This is for a reader that is slow, or is sitting out an outage.
 RESULT_TTL = 300
@@ -73,7 +73,7 @@ class Jobs:
         ids, self._to_cancel = self._to_cancel, []
         store = self._client.store
         try:
-            await outlast(store, lambda: cancelling.cancel(store, ids, delete=False))
+            await retry_through_outage(store, lambda: cancelling.cancel(store, ids, delete=False))
         except RedisUnavailable as error:
             for job_id in ids:
                 log.warning("%s could not be cancelled, and may still run. %s", job_id, error)
