@@ -34,8 +34,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=type=bind,source=constraints.txt,target=/constraints.txt pip install --constraint /constraints.txt torch
 RUN --mount=type=bind,target=/src pip install --constraint /src/constraints.txt '/src[worker]'
-# Some clusters mount the driver at this path, and leave the loader's cache alone.
-# With the device named, a container that was given no card fails, and does not run on the CPU unnoticed.
+# Some clusters mount the driver at this path, and do not update the dynamic loader's cache.
+# GENQ_DEVICE makes a container with no card fail. Otherwise it would run on the CPU unnoticed.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     GENQ_DEVICE=cuda

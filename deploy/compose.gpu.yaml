@@ -1,5 +1,5 @@
 # Goes on top of compose.yaml, and needs the NVIDIA Container Toolkit.
-# A worker takes most of its card's memory, and replicas would share a card. So each card has a service, not --scale.
+# A worker takes most of its card's memory, and replicas would share a card. So use a service for each card, not --scale.
 services:
   worker: &worker
     image: genq:cuda

@@ -23,7 +23,7 @@ services:
       - redis-server
       - --requirepass
       - ${REDIS_PASSWORD:?set it in deploy/.env}
-      # Log every write, so that jobs outlive a restart. The log makes snapshots needless.
+      # Log every write, so that jobs outlive a restart. With this log, snapshots are not needed.
       - --appendonly
       - "yes"
       - --save
@@ -32,7 +32,7 @@ services:
       # always loses none, but then every step of every worker writes through to the disk before it is published.
       - --appendfsync
       - ${REDIS_APPENDFSYNC:-everysec}
-      # When it is nearly full, submits are refused. Any other policy would drop jobs and results in silence.
+      # When Redis is nearly full, submits are refused. Any other policy would silently drop jobs and results.
       - --maxmemory
       - ${REDIS_MAXMEMORY:-1gb}
       - --maxmemory-policy
@@ -67,7 +67,7 @@ services:
       GENQ_MAX_CONTEXT:
       GENQ_KV_CACHE_TOKENS:
       HF_TOKEN:
-    stop_grace_period: 30s  # GENQ_GRACE, 3 seconds to hand the rest back, and 2 to spare.
+    stop_grace_period: 30s  # GENQ_GRACE, plus 3 seconds to hand back unfinished jobs, plus 2 to spare.
     healthcheck:
       test: [CMD, curl, --fail, --silent, --noproxy, "*", "http://127.0.0.1:9700/readyz"]
       interval: 10s

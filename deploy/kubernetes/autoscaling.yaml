@@ -9,12 +9,12 @@ spec:
   minReplicaCount: 0
   maxReplicaCount: 8
   pollingInterval: 5
-  cooldownPeriod: 300  # Seconds with no job before the last worker goes.
+  cooldownPeriod: 300  # Seconds with no job before the last worker is removed.
   # There is no `fallback`. While the exporter or Redis is down, the trigger fails and the fleet keeps its size.
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
-        scaleDown:  # A worker is slow to start, and its prefix cache goes with it.
+        scaleDown:  # A worker is slow to start, and removing one loses its prefix cache.
           stabilizationWindowSeconds: 300
           policies: [{type: Pods, value: 1, periodSeconds: 60}]
   triggers:

@@ -5,13 +5,13 @@ namespace: genq
 
 resources: [redis.yaml, worker.yaml, gateway.yaml, exporter.yaml, autoscaling.yaml]
 
-images:  # Where you pushed them.
+images:  # Set these to the names that you pushed.
   - {name: genq-cuda, newName: genq, newTag: cuda}
   - {name: genq-client, newName: genq, newTag: client}
 
 configMapGenerator:
   - name: genq
-    literals:  # The worker's variables can go here, but not GENQ_NAME: all else knows the model by GENQ_MODEL.
+    literals:  # The worker's variables can go here, except GENQ_NAME: the other services find the model by GENQ_MODEL.
       - GENQ_MODEL=Qwen/Qwen3-8B
       - GENQ_GRACE=25
 

@@ -40,7 +40,7 @@ spec:
             timeoutSeconds: 5
           livenessProbe:  # Not a ping, which fails for as long as the log is being loaded.
             tcpSocket: {port: redis}
-          resources:  # Rewriting the log can double its memory.
+          resources:  # Rewriting the append-only file can double Redis's memory.
             requests: {cpu: 500m, memory: 2560Mi}
             limits: {memory: 2560Mi}
           securityContext:
@@ -64,7 +64,7 @@ spec:
   selector: {app.kubernetes.io/name: genq-redis}
   ports: [{name: redis, port: 6379, targetPort: redis}]
 ---
-# Whoever reaches Redis can read every prompt. Give your own producers in this namespace the label.
+# Whoever reaches Redis can read every prompt. Give your own producers in this namespace the label below.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

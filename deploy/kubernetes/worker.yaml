@@ -14,7 +14,7 @@ spec:
       labels: {app.kubernetes.io/name: genq-worker, genq-redis-client: "true"}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9700"}
     spec:
-      terminationGracePeriodSeconds: 30  # GENQ_GRACE, 3 seconds to hand the rest back, and 2 to spare.
+      terminationGracePeriodSeconds: 30  # GENQ_GRACE, plus 3 seconds to hand back unfinished jobs, plus 2 to spare.
       enableServiceLinks: false  # Their variables, such as GENQ_METRICS_PORT, would be read as settings.
       automountServiceAccountToken: false
       securityContext:
@@ -26,7 +26,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
       initContainers:
-        # A new volume belongs to root. Storage that forbids chown sets its own permissions, which may do as well.
+        # A new volume belongs to root. If the storage forbids chown, its own permissions may still be enough.
         - name: own-cache
           image: genq-cuda
           command: [sh, -c, 'chown 10001:10001 /cache || echo "The storage keeps its own permissions for /cache."']
@@ -54,7 +54,7 @@ spec:
               valueFrom:
                 secretKeyRef: {name: genq, key: hf-token, optional: true}
           ports: [{name: metrics, containerPort: 9700}]
-          # A stuck event loop takes the checks 4 seconds to report.
+          # The health checks take 4 seconds to report a stuck event loop, so each probe waits for 5.
           startupProbe:  # An hour to download and load the model.
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
@@ -68,7 +68,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: {cpu: "2", memory: 20Gi, nvidia.com/gpu: 1}  # Enough to map the weights' files.
+            requests: {cpu: "2", memory: 20Gi, nvidia.com/gpu: 1}  # Enough memory to map the weight files.
             limits: {nvidia.com/gpu: 1}
           securityContext:
             allowPrivilegeEscalation: false

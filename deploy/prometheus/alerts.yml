@@ -2,14 +2,14 @@ groups:
   - name: genq
     rules:
       - alert: GenqBacklogUnknown
-        expr: absent(genq_omitted_models)  # Every scrape of the exporter that succeeds has it.
+        expr: absent(genq_omitted_models)  # Every successful scrape of the exporter has this metric.
         for: 2m
         annotations:
           summary: Redis or the exporter is down.
 
       - alert: GenqNoWorker
         expr: genq_backlog_jobs > 0 and genq_workers == 0
-        for: 15m  # Longer than a start from zero.
+        for: 15m  # This is longer than a fleet takes to start from zero.
         annotations:
           summary: "{{ $labels.model }} has jobs and no worker."
 

@@ -10,5 +10,5 @@ scrape_configs:
       - targets: ["exporter:9700"]
 
   - job_name: genq-worker
-    dns_sd_configs:  # The name has an address for each replica.
+    dns_sd_configs:  # The name `worker` resolves to one address for each replica.
       - {names: [worker], type: A, port: 9700}
