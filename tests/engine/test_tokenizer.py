@@ -9,9 +9,9 @@ from PIL import Image
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from genq_engine.frontend.text.prompts import PromptEncoder
-from genq_engine.models.files import ModelFiles
-from genq_engine.models.tokenizer import load_tokenizer
+from genq_engine.frontend.loading.files import ModelFiles
+from genq_engine.frontend.loading.tokenizer import load_tokenizer
+from genq_engine.frontend.text.encoder import PromptEncoder
 from genq_protocol import ModelError, Sampling
 from tests.support.engines import add, generate, greedy, load, script
 from tests.support.models import DISTILGPT2, SMOL, SMOLVLM, save_tiny

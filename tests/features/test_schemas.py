@@ -9,7 +9,7 @@ import pytest
 from pydantic import UUID4, BaseModel, Field, IPvAnyAddress, SecretStr, TypeAdapter, ValidationError
 
 from genq_engine.constraints.grammars import answer_grammar
-from genq_engine.constraints.leniency import leniency_hint
+from genq_engine.constraints.schemas.leniency import leniency_hint
 from genq_protocol import Sampling
 from tests.support.grammars import accepts, start
 

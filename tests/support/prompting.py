@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from types import SimpleNamespace
 
 from genq_engine.frontend.chat.template import ChatTemplate
-from genq_engine.frontend.prompting import Prompter
+from genq_engine.frontend.inputs import InputProcessor
 from genq_engine.frontend.replies.formats import find_format
 from genq_protocol import Request
 
@@ -16,18 +16,18 @@ class Prompts:
     def __init__(self, tokenizer, takes_parts=False, longest=10**5):
         self.tokenizer = tokenizer
         template = ChatTemplate(tokenizer, takes_parts)
-        checkpoint = SimpleNamespace(
+        model = SimpleNamespace(
             tokenizer=tokenizer,
             template=template,
             reply_format=find_format(tokenizer, template, ["</s>", "<eot>"], "llama"),
             eos_ids=frozenset([tokenizer.eos_token_id]),
-            images=None,
+            image_placeholder_id=None,
         )
-        self._prompter = Prompter(checkpoint, longest)
+        self._inputs = InputProcessor(model, longest)
 
     def ids(self, messages, now=NOON, **fields):
         request = Request(messages=messages, **fields)
-        return self._prompter.encode(request.messages, request, now).sequence.token_ids
+        return self._inputs.encode_prompt(request, now).token_ids
 
     def text(self, messages, **fields):
         return self.tokenizer.decode(self.ids(messages, **fields))

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher
 
-from genq_engine.constraints.call_grammars import chosen_call_grammar, only_calls_grammar, shape_of
-from genq_engine.constraints.call_trigger import CallTrigger
 from genq_engine.constraints.deep_stack import on_deep_stack
 from genq_engine.constraints.grammars import LIMITS, answer_grammar
 from genq_engine.constraints.lark_writer import LarkWriter
-from genq_engine.constraints.leniency import leniency_hint
+from genq_engine.constraints.schemas.leniency import leniency_hint
+from genq_engine.constraints.tool_calls.grammars import chosen_call_grammar, only_calls_grammar, shape_of
+from genq_engine.constraints.tool_calls.trigger import CallTrigger
+from genq_engine.frontend.outputs import ReplyReader
 from genq_engine.frontend.replies.reply import Reply
-from genq_engine.frontend.text.detokenizer import Detokenizer
-from genq_engine.frontend.text.pieces import Role
+from genq_engine.frontend.text.token_text import Role
 from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.interface import Piece, Text
 from genq_engine.sampling.restrictions import Bits, bits_of
@@ -27,13 +26,6 @@ _OPENER, _GAP = "the opening of a thought", "the text after a thought"
 _LONGEST_REASON = 500
 
 
-class Reader(NamedTuple):
-    """A constraint parses the reply for itself, because the job's output may lag behind for a stop string."""
-
-    detokenizer: Detokenizer
-    reply: Reply
-
-
 class Constraint:
     """Its state depends only on the tokens taken, so replaying them rebuilds it.
 
@@ -43,7 +35,7 @@ class Constraint:
     """
 
     def __init__(
-        self, request: Request, reader: Reader | None, vocabulary: Vocabulary, eos_ids: frozenset[int]
+        self, request: Request, reader: ReplyReader | None, vocabulary: Vocabulary, eos_ids: frozenset[int]
     ) -> None:
         """Compiling can take a second or two, so it belongs on another thread. Raises `JobFailed`."""
         self._reader = reader

@@ -1,1 +1,1 @@
-"""Loading a checkpoint, and the two ways to run it over the paged cache."""
+"""Loads a model's weights, and runs them over the paged KV cache."""

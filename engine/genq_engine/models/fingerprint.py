@@ -23,7 +23,7 @@ def fingerprint(config_file: Path, tokenizer_identity: bytes, model: Any) -> str
     return digest.hexdigest()[:32]
 
 
-def spoils_samples(dtype: torch.dtype, weight_files: list[Path]) -> bool:
+def would_change_fingerprint(dtype: torch.dtype, weight_files: list[Path]) -> bool:
     """Rounding to float16 and then to bfloat16 can give another value than rounding to bfloat16 at once."""
     return dtype == torch.float16 and any(_stored_dtypes(path) & {"BF16", "F32", "F64"} for path in weight_files)
 

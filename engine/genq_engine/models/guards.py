@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-from genq_engine.models.contents import MERGE_THE_ADAPTER
+from genq_engine.frontend.loading.config import MERGE_THE_ADAPTER
 from genq_protocol import ModelError
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}

@@ -31,7 +31,7 @@ class EncodedImage(NamedTuple):
         return Embedded(self.offsets[start:end] - first, self.embeddings[start:end])
 
 
-class Illustrated(NamedTuple):
+class PlacedImages(NamedTuple):
     token_ids: list[int]
     spans: tuple[ImageSpan, ...]
     encode: Callable[[Callable[[], bool]], dict[bytes, EncodedImage]]
@@ -45,7 +45,7 @@ class ImageEncoder:
         self._cache = LRUCache[bytes, EncodedImage](_CACHE_BYTES, lambda image: image.embeddings.nbytes)
         self._cache_lock, self._tower_lock = threading.Lock(), threading.Lock()
 
-    def place(self, prompt: list[int], files: Sequence[bytes], cache_scope: str | None) -> Illustrated:
+    def place(self, prompt: list[int], files: Sequence[bytes], cache_scope: str | None) -> PlacedImages:
         """Expand each placeholder. The costly part is put off, so that the prompt's length can be checked first."""
         places = [place for place, token_id in enumerate(prompt) if token_id == self.tower.placeholder_id]
         if len(places) != len(files):
@@ -71,7 +71,7 @@ class ImageEncoder:
             by_digest = dict(zip(digests, files, strict=True)).items()
             return {key: self._cached(key) or self._encode(key, data, layouts, abandoned) for key, data in by_digest}
 
-        return Illustrated(token_ids + prompt[places[-1] + 1 :], tuple(spans), encode)
+        return PlacedImages(token_ids + prompt[places[-1] + 1 :], tuple(spans), encode)
 
     def _cached(self, digest: bytes) -> EncodedImage | None:
         with self._cache_lock:

@@ -18,8 +18,6 @@ class Idefics3Tower:
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
         from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 
-        settings, _ = Idefics3Processor.get_processor_dict(name, **source)
-        tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
         self._model = model.model
         self._processor: Any = Idefics3Processor(
             Idefics3ImageProcessorPil.from_pretrained(name, **source),
@@ -30,7 +28,6 @@ class Idefics3Tower:
         with torch.device("meta"):
             self.language_model = AutoModelForCausalLM.from_config(model.config.text_config)
         self.language_model.model, self.language_model.lm_head = self._model.text_model, model.lm_head
-        self.language_model.generation_config = model.generation_config
         del self._model.text_model
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:

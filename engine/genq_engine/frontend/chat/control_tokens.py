@@ -9,8 +9,8 @@ from itertools import groupby
 from jinja2 import nodes
 
 from genq_engine.frontend.chat.template import compile_template
+from genq_engine.frontend.metadata import ModelMetadata
 from genq_engine.frontend.replies.response_templates import END_THINK, THINK, TOOL_CALLS, mentions
-from genq_engine.models.checkpoint import Checkpoint
 from genq_protocol import JobFailed, Message
 
 # Some templates build a turn's marker from its role, as in "<|" + role + "|>".
@@ -27,18 +27,18 @@ class ControlTokens:
     The rest, such as Gemma's <table>, are ordinary vocabulary. A control token's text is called a marker.
     """
 
-    def __init__(self, checkpoint: Checkpoint, source: str) -> None:
+    def __init__(self, model: ModelMetadata, source: str) -> None:
         """`source` is the chat template's."""
-        added = checkpoint.tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        added = model.tokenizer.backend_tokenizer.get_added_tokens_decoder()
         syntax = compile_template(source).environment.parse(source)
         strings = {node.value for node in syntax.find_all(nodes.Const) if isinstance(node.value, str)}
-        plain_turn = _try_to_render(checkpoint, ["user"])
-        turns = [_try_to_render(checkpoint, ["user", role]) for role in _ROLES]
+        plain_turn = _try_to_render(model, ["user"])
+        turns = [_try_to_render(model, ["user", role]) for role in _ROLES]
         written = [*strings, *(node.data for node in syntax.find_all(nodes.TemplateData)), plain_turn, *turns]
         # Without slashes, an opening marker is found wherever its closing one is written, and the other way round.
         all_written = "\0".join(written).replace("/", "")
-        always = {*checkpoint.eos_ids, checkpoint.images.tower.placeholder_id if checkpoint.images else None}
-        parsed = checkpoint.reply_format.markers_among({each: token.content for each, token in added.items()})
+        always = {*model.eos_ids, model.image_placeholder_id}
+        parsed = model.reply_format.markers_among({each: token.content for each, token in added.items()})
 
         def is_control(token_id: int, text: str) -> bool:
             is_used = token_id in parsed or text.replace("/", "") in all_written
@@ -50,7 +50,7 @@ class ControlTokens:
             if token.content.strip() and (token.special or token_id in always or is_control(token_id, token.content))
         }
         self.pattern = _any_of(self.ids)
-        self.reply_pattern = _any_of(self._reply_markers(checkpoint, syntax, plain_turn))
+        self.reply_pattern = _any_of(self._reply_markers(model, syntax, plain_turn))
 
         # A marker is known by the brackets at its ends. One that begins with a letter has to be searched for whole.
         edges = {edge for marker in self.ids for edge in (marker.strip()[0], marker.strip()[-1])}
@@ -67,9 +67,9 @@ class ControlTokens:
         """Whether the template's logic may depend on this very word."""
         return text in self._read_by_template and text.isidentifier()
 
-    def _reply_markers(self, checkpoint: Checkpoint, syntax: nodes.Template, plain_turn: str) -> set[str]:
+    def _reply_markers(self, model: ModelMetadata, syntax: nodes.Template, plain_turn: str) -> set[str]:
         """Those that a model writes within its own turn, around a thought or a call. None begins or ends a turn."""
-        reply_format = checkpoint.reply_format
+        reply_format = model.reply_format
         # Where the answer has an opener, as with gpt-oss, a thought or a call is a turn of its own.
         regions = [] if reply_format.answer_has_opener else [reply_format.thought, reply_format.fields.get(TOOL_CALLS)]
         split_on = {
@@ -81,14 +81,14 @@ class ControlTokens:
         markers = {THINK, END_THINK}
         for marker, token_id in self.ids.items():
             is_in_reply = (marker in split_on or mentions(regions, marker)) and marker not in plain_turn
-            if token_id not in checkpoint.eos_ids and (is_in_reply or _NAMES_A_THOUGHT.search(marker)):
+            if token_id not in model.eos_ids and (is_in_reply or _NAMES_A_THOUGHT.search(marker)):
                 markers.add(marker)
         return markers
 
 
-def _try_to_render(checkpoint: Checkpoint, roles: list[str]) -> str:
+def _try_to_render(model: ModelMetadata, roles: list[str]) -> str:
     with suppress(JobFailed):
-        return checkpoint.template.render([Message(role=role, content="Hi") for role in roles], reply=False)
+        return model.template.render([Message(role=role, content="Hi") for role in roles], reply=False)
     return ""
 
 

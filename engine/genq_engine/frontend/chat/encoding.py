@@ -8,20 +8,20 @@ from genq_engine.frontend.chat.control_tokens import ControlTokens
 from genq_engine.frontend.chat.escaping import Escaper
 from genq_engine.frontend.chat.fitting import Fitter
 from genq_engine.frontend.chat.template import Chat
+from genq_engine.frontend.metadata import ModelMetadata
+from genq_engine.frontend.text.encoder import PromptEncoder
 from genq_engine.frontend.text.literal import LiteralTokenizer
-from genq_engine.frontend.text.prompts import PromptEncoder
-from genq_engine.models.checkpoint import Checkpoint
 from genq_protocol import JobFailed
 
 
 class ChatEncoder:
-    """For one of a checkpoint's templates. Any thread may call it."""
+    """For one of a model's templates. Any thread may call it."""
 
-    def __init__(self, checkpoint: Checkpoint, source: str, encoder: PromptEncoder) -> None:
-        self._tokenizer = checkpoint.tokenizer
+    def __init__(self, model: ModelMetadata, source: str, encoder: PromptEncoder) -> None:
+        self._tokenizer = model.tokenizer
         self._encoder = encoder
-        self._fitter = Fitter(checkpoint.template, source, checkpoint.reply_format)
-        self._control = ControlTokens(checkpoint, source)
+        self._fitter = Fitter(model.template, source, model.reply_format)
+        self._control = ControlTokens(model, source)
         self._control_ids = frozenset(self._control.ids.values()) - {self._tokenizer.unk_token_id}
 
     def encode(self, chat: Chat, now: datetime) -> tuple[str, list[int]]:

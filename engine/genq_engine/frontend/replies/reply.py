@@ -8,7 +8,7 @@ from genq_engine.frontend.replies.formats import ReplyFormat
 from genq_engine.frontend.replies.regions import CallSoFar
 from genq_engine.frontend.replies.response_templates import CONTENT, TOOL_CALLS
 from genq_engine.frontend.replies.tool_calls import read_calls
-from genq_engine.frontend.text.pieces import Role
+from genq_engine.frontend.text.token_text import Role
 from genq_engine.interface import Piece, Text
 from genq_protocol import FailedCall
 from genq_protocol.tools import Tool, is_strict, tool_name

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from genq_engine.frontend.text.pieces import Written
 from genq_engine.frontend.text.stop_strings import StopStrings
+from genq_engine.frontend.text.token_text import Written
 
 
 class MarkerStops:

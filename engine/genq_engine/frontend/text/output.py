@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from genq_engine.frontend.replies.reply import Reply
 from genq_engine.frontend.text.detokenizer import Detokenizer
 from genq_engine.frontend.text.marker_stops import MarkerStops
-from genq_engine.frontend.text.pieces import Role, Written
 from genq_engine.frontend.text.stop_strings import StopStrings
+from genq_engine.frontend.text.token_text import Role, Written
 from genq_engine.frontend.text.unknown_thought import UnknownThought
 from genq_engine.interface import Piece, Text
 from genq_protocol import ToolCall

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from genq_engine.frontend.replies.thoughts import UnknownMarkers
-from genq_engine.frontend.text.pieces import Written
+from genq_engine.frontend.text.token_text import Written
 from genq_engine.interface import Text
 
 

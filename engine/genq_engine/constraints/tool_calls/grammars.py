@@ -5,8 +5,8 @@ import re
 from llguidance import LLTokenizer, regex_to_lark
 
 from genq_engine.constraints.lark_writer import LarkWriter, quoted
-from genq_engine.constraints.pair_grammars import PairRules
-from genq_engine.constraints.subschemas import Schema
+from genq_engine.constraints.schemas.subschemas import Schema
+from genq_engine.constraints.tool_calls.key_values import PairRules
 from genq_engine.frontend.replies.call_shapes import CallShape
 from genq_engine.frontend.replies.formats import ReplyFormat
 from genq_engine.frontend.replies.response_templates import TAG

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from genq_engine.constraints.bare_strings import bare_string
 from genq_engine.constraints.lark_writer import LarkWriter, quoted
-from genq_engine.constraints.leniency import is_lenient
 from genq_engine.constraints.schemas import enforceable
-from genq_engine.constraints.subschemas import Schema
-from genq_engine.frontend.replies.argument_types import choices
+from genq_engine.constraints.schemas.choices import choices
+from genq_engine.constraints.schemas.leniency import is_lenient
+from genq_engine.constraints.schemas.subschemas import Schema
+from genq_engine.constraints.tool_calls.bare_strings import bare_string
 from genq_engine.frontend.replies.call_shapes import CallShape, PairSyntax
 from genq_engine.frontend.replies.formats import ReplyFormat
 from genq_engine.frontend.replies.response_templates import TAG

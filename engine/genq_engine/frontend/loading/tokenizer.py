@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, models, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from genq_engine.models.files import ModelFiles
+from genq_engine.frontend.loading.files import ModelFiles
 from genq_protocol import ModelError
 
 # A chat template may spell these out. It has no use for padding or masks, whose text must stay ordinary text.

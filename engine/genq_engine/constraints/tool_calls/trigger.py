@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from genq_engine.constraints.call_grammars import WRAPPER
+from genq_engine.constraints.tool_calls.grammars import WRAPPER
 from genq_engine.frontend.replies.call_shapes import CallShape
 from genq_engine.frontend.replies.formats import ReplyFormat
 from genq_engine.frontend.replies.regions import CallSoFar

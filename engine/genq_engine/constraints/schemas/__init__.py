@@ -2,9 +2,9 @@
 
 import copy
 
-from genq_engine.constraints.leniency import is_lenient, loosen, refuse_what_would_slip
-from genq_engine.constraints.restating import restate
-from genq_engine.constraints.subschemas import Schema, member, required_keys, subschemas
+from genq_engine.constraints.schemas.leniency import is_lenient, loosen, refuse_what_would_slip
+from genq_engine.constraints.schemas.rewrites import restate
+from genq_engine.constraints.schemas.subschemas import Schema, member, required_keys, subschemas
 
 _SPEAK_OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
 

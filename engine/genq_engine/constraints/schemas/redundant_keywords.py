@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from genq_engine.constraints.subschemas import (
+from genq_engine.constraints.schemas.subschemas import (
     KEYWORDS_BY_TYPE,
     Schema,
     allows_anything,

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from llguidance import LLMatcher
 
-from genq_engine.constraints.patterns import without_lookarounds
-from genq_engine.constraints.subschemas import (
+from genq_engine.constraints.schemas.patterns import without_lookarounds
+from genq_engine.constraints.schemas.subschemas import (
     COMBINERS,
     KEYWORDS_BY_TYPE,
     Schema,

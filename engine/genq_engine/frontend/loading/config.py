@@ -1,16 +1,14 @@
-"""Finds a checkpoint's config and weights. If it holds something else, the error says what, and what to use instead."""
+"""Reads a checkpoint's config. If the folder holds something else, the error says what, and what to use instead."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import SafetensorError, safe_open
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
-from genq_engine.models.files import ModelFiles
+from genq_engine.frontend.loading.files import ModelFiles
 from genq_protocol import ModelError
 
 MERGE_THE_ADAPTER = (
@@ -18,8 +16,7 @@ MERGE_THE_ADAPTER = (
 )
 _USE_THE_ORIGINAL = "Use the checkpoint in transformers' format that it was made from."
 _CONVERT = "Convert them to safetensors, or use a revision that has them."
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DOWNLOADS_AT_ONCE = 8
+_VISION_MODEL_TYPES = {"idefics3"}  # Each has a tower in vision/families.py.
 _OTHER_FORMATS = {
     "model_index.json": "it is a diffusers pipeline, not a language model.",
     "*.gguf": f"its weights are GGUF files, which genq cannot read. {_USE_THE_ORIGINAL}",
@@ -30,20 +27,21 @@ _OTHER_FORMATS = {
 
 
 def find_config(files: ModelFiles) -> Path:
-    """Refuses a checkpoint whose other files show that the model in its config is not the one that is meant."""
+    """Returns the path of config.json. Refuses adapters and embedding models, whose config looks like any other."""
     _check_no_adapter(files)
     _check_not_for_embeddings(files)
     if config_file := files.find("config.json"):
         return config_file
     names = files.names()
-    other_format = _other_format([name for name in names if "/" not in name])
-    if not other_format and (nested := [name for name in names if name.endswith("/config.json")]):
+    if other_format := explain_other_format([name for name in names if "/" not in name]):
+        raise ModelError(other_format)
+    if nested := [name for name in names if name.endswith("/config.json")]:
         raise ModelError(f"it has no config.json, but its subfolder {Path(nested[0]).parent} does. Use that folder.")
-    raise ModelError(other_format or _other_format(names) or "it has no config.json, so it is not a checkpoint.")
+    raise ModelError(explain_other_format(names) or "it has no config.json, so it is not a checkpoint.")
 
 
 def load_config(files: ModelFiles) -> Any:
-    """For a type of model that it does not know, transformers advises options that genq does not have."""
+    """transformers' error for an unknown model type suggests options that genq lacks, so it is replaced."""
     try:
         return AutoConfig.from_pretrained(files.name, **files.options)
     except ValueError:
@@ -58,53 +56,32 @@ def load_config(files: ModelFiles) -> Any:
     raise ModelError(f"transformers {transformers.__version__} has no model type {model_type}. A later version may.")
 
 
-def find_weights(files: ModelFiles, config: Any) -> list[Path]:
-    """Downloads them if need be."""
-    named = getattr(config, "transformers_weights", None)
-    candidates = [named] if named else [_WEIGHTS, _INDEX]
-    # The second search raises the hub's error, in case that is why the first found nothing.
-    found = (path for search in (files.find, files.fetch) for name in candidates if (path := search(name)))
-    if not (first := next(found, None)):
-        raise ModelError(_other_format(files.names()) or f"it has no {candidates[0]}, and genq reads only safetensors.")
-    paths = _find_shards(files, first) if first.suffix == ".json" else [first]
-    for path in paths:
-        _check_readable(path)
-    return paths
+def takes_images(config: Any) -> bool:
+    return config.model_type in _VISION_MODEL_TYPES
 
 
-def _find_shards(files: ModelFiles, index: Path) -> list[Path]:
-    names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as downloads:
-        paths = list(downloads.map(files.fetch, names))
-    if None in paths:
-        raise ModelError(f"it lacks {names[paths.index(None)]}, which its index lists. Download it again.")
-    return [path for path in paths if path]
-
-
-def _check_readable(path: Path) -> None:
-    try:
-        with safe_open(path, "pt"):
-            pass
-    except SafetensorError as error:
-        raise ModelError(
-            f"its {path.name} is cut short, damaged, or only a Git LFS pointer ({error}). Download it again."
-        ) from None
+def load_generation_config(files: ModelFiles, config_file: Path) -> dict[str, Any]:
+    """Older checkpoints have no generation_config.json, and keep its fields in config.json."""
+    if generation_file := files.find("generation_config.json"):
+        return GenerationConfig.from_pretrained(generation_file.parent).to_dict()
+    return GenerationConfig.from_model_config(json.loads(config_file.read_bytes())).to_dict()
 
 
 def _check_no_adapter(files: ModelFiles) -> None:
-    """transformers would serve any base weights that are beside the adapter, and say nothing."""
+    """Without this check, transformers would silently load the base weights and leave out the adapter."""
     has_adapter_weights = files.is_folder and any(Path(files.name).glob("adapter_model.*"))
     if has_adapter_weights or files.find("adapter_config.json"):
         raise ModelError(f"it holds a PEFT adapter, which genq cannot apply. {MERGE_THE_ADAPTER}")
 
 
 def _check_not_for_embeddings(files: ModelFiles) -> None:
-    """Some embedding models have a language model's config and weights, but were trained out of writing text."""
+    """Some embedding models have a language model's config and weights, but can no longer write text."""
     modules = files.find("modules.json")
     if modules and "Pooling" in modules.read_text():
         raise ModelError("it is an embedding model, which gives vectors and not text. Use a model that generates text.")
 
 
-def _other_format(names: list[str]) -> str | None:
+def explain_other_format(names: list[str]) -> str | None:
+    """If these file names show a format that genq cannot read, say which, and what to do."""
     matching = (why for pattern, why in _OTHER_FORMATS.items() if any(fnmatch(name, pattern) for name in names))
     return next(matching, None)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from llguidance import regex_to_lark
 
 from genq_engine.constraints.lark_writer import quoted
-from genq_engine.constraints.subschemas import Schema
+from genq_engine.constraints.schemas.subschemas import Schema
 
 _ANY = "/(?s:.*)/"
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")

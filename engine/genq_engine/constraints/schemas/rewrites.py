@@ -3,9 +3,9 @@
 import math
 from itertools import chain, combinations, count, product
 
-from genq_engine.constraints.idle_keywords import drop_idle_keywords
-from genq_engine.constraints.patterns import with_javascript_dots
-from genq_engine.constraints.subschemas import (
+from genq_engine.constraints.schemas.patterns import with_javascript_dots
+from genq_engine.constraints.schemas.redundant_keywords import drop_idle_keywords
+from genq_engine.constraints.schemas.subschemas import (
     COMBINERS,
     Schema,
     allows_anything,

@@ -1,0 +1,1 @@
+"""Grammars for tool calls, in the form that each model writes them."""
