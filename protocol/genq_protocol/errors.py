@@ -1,6 +1,7 @@
 """The errors that users catch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Literal
 
 from pydantic import ValidationError
@@ -25,6 +26,8 @@ ErrorCode = Literal[
 ]
 
 _LONGEST_QUOTE = 300
+# The fields that take one of several forms. In an error's location, pydantic follows each with the form's tag.
+_TAGGED_FIELDS = ("prompt", "negative_prompt", "content", "tool_choice")
 
 
 class GenqError(Exception):
@@ -72,9 +75,19 @@ def describe(error: ValidationError) -> str:
     """One line that names each wrong field, and quotes no value."""
     problems = []
     for problem in error.errors(include_url=False, include_context=False)[:5]:
-        place = ".".join(shortened(str(step)) for step in problem["loc"])
+        place = ".".join(shortened(str(step)) for step in _without_tags(problem["loc"]))
         problems.append(": ".join(filter(None, [place, what_is_wrong(problem)])))
     return "; ".join(problems)
+
+
+def _without_tags(location: Sequence[int | str]) -> Iterator[int | str]:
+    """Leaves out the tags of unions, which are not steps in the caller's data."""
+    steps = iter(location)
+    for step in steps:
+        yield step
+        if step in _TAGGED_FIELDS and next(steps, None) == "parts":
+            yield from islice(steps, 1)  # The part's index.
+            next(steps, None)  # A part is a union too, and its type is the tag.
 
 
 def what_is_wrong(problem: ErrorDetails) -> str:

@@ -25,6 +25,7 @@ class ImagePart(Input):
 
 Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 # Choosing the branch first gives one error for a bad value, not one for each form it might have had.
+# A new field with such a union must be listed in errors.py, which keeps the tags out of messages.
 _Content = Annotated[
     Annotated[Text, Tag("text")] | Annotated[list[Part], Field(max_length=MAX_MESSAGES), Tag("parts")],
     Discriminator(lambda content: "parts" if isinstance(content, list | tuple) else "text"),
