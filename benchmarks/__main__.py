@@ -24,7 +24,8 @@ from genq_worker import embedded
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     names = [name for name in [*WORKLOADS, *TEXT_WORKLOADS] if name in options.workloads]
-    cancels, latency = "cancel" in options.workloads, "latency" in options.workloads
+    cancels = "cancel" in options.workloads
+    latency = "latency" in options.workloads
     run = f"{options.model}, {options.dtype} on {options.device}, seed {options.seed}"
     if options.redis_url:
         run += "\ngenq ran on an existing fleet, with that fleet's hardware, dtype, device and speculation."
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _open_targets(options: Namespace, stack: ExitStack) -> Iterator[Target]:
-    """The first one is the subject of the ratios."""
+    """The report compares the first target with each of the others."""
     if "genq" in options.targets:
         from benchmarks.targets.client import ClientTarget
 
@@ -107,8 +108,8 @@ def _time_workloads(options: Namespace, names: list[str], targets: list[Target])
 def _time_cancels(options: Namespace) -> str:
     from benchmarks.cancel import measure_cancels
 
-    trial = measure_cancels(options.redis_url, options.model, options.seed, options.cancel_tries)
-    return report.cancel_table(asyncio.run(trial))
+    measuring = measure_cancels(options.redis_url, options.model, options.seed, options.cancel_tries)
+    return report.cancel_table(asyncio.run(measuring))
 
 
 def _time_latency(options: Namespace) -> str:

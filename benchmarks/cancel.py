@@ -16,25 +16,25 @@ from genq import AsyncClient, AsyncJob, Event
 OTHER_JOBS = 63
 LONG_PROMPT = 8_000
 LEFT_TO_PREFILL = 1_000
-# The tries share this much, so only the first pays for the whole prefill. The cancel comes just as deep.
+# The tries share this prefix, so only the first runs the whole prefill. Each is still cancelled near the prompt's end.
 COMMON_PREFIX = 5_000
 
 
 async def measure_cancels(redis_url: str, model: str, seed: int, tries: int) -> dict[str, list[float]]:
     """Returns the seconds that each try took, by situation."""
     async with AsyncClient(redis_url, model=model) as client:
-        trial = _Trial(client, random.Random(f"{seed} cancel"))
+        timer = _CancelTimer(client, random.Random(f"{seed} cancel"))
         try:
             return {
-                "decode, alone": await trial.in_decode(tries, others=0),
-                f"decode, beside {OTHER_JOBS} jobs": await trial.in_decode(tries, others=OTHER_JOBS),
-                f"deep in a prefill of {LONG_PROMPT:,} tokens": await trial.in_prefill(tries),
+                "decode, alone": await timer.in_decode(tries, others=0),
+                f"decode, beside {OTHER_JOBS} jobs": await timer.in_decode(tries, others=OTHER_JOBS),
+                f"deep in a prefill of {LONG_PROMPT:,} tokens": await timer.in_prefill(tries),
             }
         finally:
-            await client.delete_group(trial.group)
+            await client.delete_group(timer.group)
 
 
-class _Trial:
+class _CancelTimer:
     def __init__(self, client: AsyncClient, rng: random.Random) -> None:
         self.group = f"benchmark-{uuid4().hex}"
         self._client = client
@@ -57,7 +57,7 @@ class _Trial:
         seconds = []
         for _ in range(tries):
             job = Job(prefix + random_tokens(self._rng, LONG_PROMPT - COMMON_PREFIX), max_tokens=128)
-            handle = await self._start(job, _is_deep_in_prefill, f"the last {LEFT_TO_PREFILL:,} of a prefill")
+            handle = await self._start(job, _is_late_in_prefill, f"the last {LEFT_TO_PREFILL:,} of a prefill")
             seconds.append(await self._time_cancel(handle))
         return seconds
 
@@ -84,5 +84,5 @@ class _Trial:
         return seconds
 
 
-def _is_deep_in_prefill(event: Event) -> bool:
+def _is_late_in_prefill(event: Event) -> bool:
     return event.type == "prefill" and 0 < event.total - event.done <= LEFT_TO_PREFILL

@@ -30,15 +30,18 @@ def measure(model: str, workers: int, jobs_each: int) -> list[str]:
         command = [sys.executable, "-m", "benchmarks.stand_in", model, url]
         processes = [stack.enter_context(serving(url, command)) for _ in range(workers)]
         listen = ["redis-cli", "-s", redis.get_connection_kwargs()["path"], "psubscribe", "genq:*:events:*"]
-        stack.callback(stack.enter_context(subprocess.Popen(listen, stdout=subprocess.DEVNULL)).terminate)
+        subscriber = stack.enter_context(subprocess.Popen(listen, stdout=subprocess.DEVNULL))
+        stack.callback(subscriber.terminate)
         request = Request(prompt=[1] * TOKENS_IN, sampling=Sampling(max_tokens=TOKENS_OUT))
-        used, began = _cpu_seconds(redis), time.perf_counter()
+        cpu_before = _cpu_seconds(redis)
+        began = time.perf_counter()
         jobs = client.submit_many([request] * (workers * jobs_each))
         while any(queue.queued + queue.running for queue in client.queues()):
             if any(process.poll() is not None for process in processes):
                 raise BenchmarkError("a stand-in worker exited")
             time.sleep(0.2)
-        used, seconds = _cpu_seconds(redis) - used, time.perf_counter() - began
+        used = _cpu_seconds(redis) - cpu_before
+        seconds = time.perf_counter() - began
         events = sum(redis.llen(f"genq:log:{job.id}") for job in jobs)
         if any(json.loads(redis.lindex(f"genq:log:{job.id}", -1)).get("finish_reason") != "length" for job in jobs):
             raise BenchmarkError("a job did not write all of its tokens")

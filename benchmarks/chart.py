@@ -12,7 +12,8 @@ def draw(page: str) -> str:
     table = re.search(r"(^\|.*\n)+", page, re.MULTILINE)[0]
     header, _rule, *lines = ([cell.strip(" *`") for cell in line.split("|")[1:-1]] for line in table.splitlines())
     rows = {name: cells for name, *cells in lines}
-    shapes, y = ['<text x="10" y="20">Output tokens a second, or seconds. A longer bar is faster.</text>'], 36
+    shapes = ['<text x="10" y="20">Output tokens a second, or seconds. A longer bar is faster.</text>']
+    y = 36
     for column, workload in enumerate(header[1:]):
         cells = {name: rows[name][column] for name in COLOURS}
         speeds = {name: 1 / float(cell[:-2]) if cell.endswith(" s") else float(cell) for name, cell in cells.items()}

@@ -53,17 +53,16 @@ async def measure_latency(redis_url: str | None, peers: list[tuple[str, str]], m
 async def _under_load(stream: Stream, load: str, rng: random.Random) -> list[str]:
     jobs, priority = LOADS[load](rng)
     arrivals: list[list[float]] = [[] for _ in range(STREAMS)]
-    talking = [asyncio.create_task(_note(stream(Job(random_tokens(rng, 32), 4096), "normal"), at)) for at in arrivals]
+    streams = [stream(Job(random_tokens(rng, 32), 4096), "normal") for _ in arrivals]
+    talking = [asyncio.create_task(_note_arrivals(*pair)) for pair in zip(streams, arrivals, strict=True)]
     while not all(arrivals):
-        for ended_early in (await asyncio.wait(talking, timeout=0.05))[0]:
-            ended_early.result()
-    began, waits = time.perf_counter(), []
+        ended_early, _ = await asyncio.wait(talking, timeout=0.05)
+        for task in ended_early:
+            task.result()
+    began = time.perf_counter()
     ends: list[float] = []
-    loading = asyncio.gather(*(_note(stream(job, priority), ends) for job in jobs))
-    while not (await asyncio.wait([loading], timeout=URGENT_EVERY if waits else FIRST_URGENT))[0] or not waits:
-        first, asked = [], time.perf_counter()
-        await _note(stream(Job(random_tokens(rng, 32), 4), "high"), first)
-        waits.append(first[0] - asked)
+    loading = asyncio.gather(*(_note_arrivals(stream(job, priority), ends) for job in jobs))
+    waits = await _time_urgent_jobs(stream, rng, loading)
     loading.result()
     ended = max(ends, default=time.perf_counter())
     while any(at[-1] < ended and not task.done() for at, task in zip(arrivals, talking, strict=True)):
@@ -76,7 +75,20 @@ async def _under_load(stream: Stream, load: str, rng: random.Random) -> list[str
     return [*(f"{each * 1000:,.0f} ms" for each in seconds), f"{ended - began:.0f} s"]
 
 
-async def _note(pieces: AsyncGenerator[None, None], times: list[float]) -> None:
+async def _time_urgent_jobs(stream: Stream, rng: random.Random, loading: asyncio.Future) -> list[float]:
+    """The seconds to each urgent job's first token. At least one is sent, and then more until the load has ended."""
+    waits = []
+    await asyncio.wait([loading], timeout=FIRST_URGENT)
+    while not waits or not loading.done():
+        arrivals: list[float] = []
+        asked = time.perf_counter()
+        await _note_arrivals(stream(Job(random_tokens(rng, 32), 4), "high"), arrivals)
+        waits.append(arrivals[0] - asked)
+        await asyncio.wait([loading], timeout=URGENT_EVERY)
+    return waits
+
+
+async def _note_arrivals(pieces: AsyncGenerator[None, None], times: list[float]) -> None:
     async with aclosing(pieces):
         async for _ in pieces:
             times.append(time.perf_counter())

@@ -29,8 +29,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         nargs="*",
         choices=TARGETS,
         default=["genq", "engine"],
-        help="genq is AsyncClient, and sync to embedded are the other interfaces; engine has no queue, "
-        "and no-speculation is the engine without it; "
+        help="genq is AsyncClient; sync, gateway, batch-file, cli and embedded are the other interfaces; "
+        "engine has no queue; no-speculation is the engine with speculation off; "
         "give none to time only peers (default: genq engine)",
     )
     add(
@@ -38,7 +38,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         nargs="+",
         choices=FEATURES,
         default=[],
-        help="also time each interface but cli with each of these on every job",
+        help="time each interface except cli again for each feature, with that feature on every job",
     )
     add(
         "--peer",

@@ -1,4 +1,4 @@
-"""Takes the targets through the workloads in turn, and checks that each did the work."""
+"""Runs each workload on each target, and checks that each did the work."""
 
 import sys
 import time
@@ -45,7 +45,7 @@ def run_rounds(targets: Sequence[Target], names: Sequence[str], rounds: int, see
         measure(target, workloads.warm_up(seed))
     timings: Timings = {name: {target.name: [] for target in targets} for name in names}
     for number in range(rounds):
-        # A machine's speed drifts, so targets run back to back and take turns to go first.
+        # A machine's speed drifts, so targets run back to back and each round starts with a different one.
         first = number % len(targets)
         for name in names:
             workload = workloads.build(name, seed, number, model)

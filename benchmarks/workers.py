@@ -1,4 +1,4 @@
-"""Starting workers, and what more of them give: `python -m benchmarks.workers`."""
+"""How fast a worker starts, and what adding workers gains: `python -m benchmarks.workers`."""
 
 import argparse
 import asyncio
@@ -28,7 +28,8 @@ def time_start(model: str, rounds: int) -> str:
     starts, pickups = [], []
     with local_redis() as url, Client(url, model=model) as client:
         for _ in range(rounds + 1):
-            job, began = client.submit("Hello", sampling=Sampling(max_tokens=1)), time.perf_counter()
+            job = client.submit("Hello", sampling=Sampling(max_tokens=1))
+            began = time.perf_counter()
             with local_worker(url, model):
                 job.result()
                 starts.append(time.perf_counter() - began)
@@ -51,9 +52,9 @@ def time_two_workers(model: str, rounds: int) -> str:
         for number in range(rounds):
             first, second, third = (workloads.build("batch", seed, number, model) for seed in range(3))
             doubled = workloads.Workload(second.jobs + third.jobs, 2 * second.at_once)
-            ratios.append(
-                measure(ClientTarget(url, "two"), doubled).rate / measure(ClientTarget(url, "one"), first).rate
-            )
+            with_two = measure(ClientTarget(url, "two"), doubled)
+            with_one = measure(ClientTarget(url, "one"), first)
+            ratios.append(with_two.rate / with_one.rate)
     return f"Two one-thread workers against one, on `batch`: {', '.join(f'{ratio:.2f}x' for ratio in ratios)}."
 
 
@@ -81,7 +82,7 @@ async def _converse(url: str) -> list[str]:
             result = await job.result()
             messages.append(result.message)
             by_worker[result.worker] += 1
-            if turn:  # All of the turn before, less the part of a block at its end.
+            if turn:  # The previous turn's whole prompt should be cached, except for its last partial block.
                 reused.append(result.usage.cached_tokens > earlier - LARGEST_BLOCK)
                 waits.append(result.timings.queue)
             earlier = result.usage.prompt_tokens

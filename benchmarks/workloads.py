@@ -62,7 +62,7 @@ def _short(rng: random.Random) -> Workload:
     return Workload([Job(random_tokens(rng, 5), 3) for _ in range(200)], at_once=50)
 
 
-def _deep(rng: random.Random) -> Workload:
+def _long_context(rng: random.Random) -> Workload:
     return Workload([Job(random_tokens(rng, 1100), 200) for _ in range(3)], at_once=3)
 
 
@@ -72,7 +72,7 @@ WORKLOADS: dict[str, Callable[[random.Random], Workload]] = {
     "shared": _shared,
     "long": _long,
     "short": _short,
-    "deep": _deep,
+    "deep": _long_context,
 }
 
 

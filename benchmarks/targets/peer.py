@@ -17,9 +17,8 @@ def completions_at(url: str) -> str:
 
 def body_of(job: Job, model: str) -> dict[str, object]:
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    return (
-        {"model": model, "prompt": job.prompt, "max_tokens": job.max_tokens, "ignore_eos": True} | streamed | SAMPLING
-    )
+    asked = {"model": model, "prompt": job.prompt, "max_tokens": job.max_tokens, "ignore_eos": True}
+    return asked | streamed | SAMPLING
 
 
 class PeerTarget:

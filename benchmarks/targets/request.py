@@ -6,6 +6,5 @@ from genq_protocol import Sampling
 
 
 def sampling_for(job: Job, feature: str | None = None) -> Sampling:
-    return Sampling(
-        max_tokens=job.max_tokens, ignore_eos=True, **SAMPLING | (FEATURES[feature](job) if feature else {})
-    )
+    extras = FEATURES[feature](job) if feature else {}
+    return Sampling(max_tokens=job.max_tokens, ignore_eos=True, **SAMPLING | extras)

@@ -2,7 +2,7 @@
 
 from genq.async_client import AsyncClient, AsyncJob
 from genq.client import Client, Job
-from genq.submitting import NoWorkerWarning
+from genq.operations.submitting import NoWorkerWarning
 from genq_protocol import (
     Content,
     End,

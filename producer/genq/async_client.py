@@ -6,8 +6,9 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Self, Unpack
 
-from genq import cancelling, following, inspecting
-from genq.submitting import RequestFields, Submitter
+from genq import following
+from genq.operations import cancelling, inspecting
+from genq.operations.submitting import RequestFields, Submitter
 from genq_protocol import Content, End, Event, JobConflict, QueueInfo, Request, Result, Status, WorkerInfo
 from genq_protocol.result import raise_if_failed
 from genq_protocol.store import DEFAULT_REDIS_URL, Endpoint, Store

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar, Unpack
 from genq import following, green_threads
 from genq.async_client import AsyncClient, AsyncJob, find_endpoint, text_of
 from genq.loop_thread import LoopThread
-from genq.submitting import RequestFields
+from genq.operations.submitting import RequestFields
 from genq_protocol import Event, QueueInfo, Request, Result, Status, WorkerInfo
 from genq_protocol.store import Endpoint
 
@@ -54,8 +54,8 @@ class Job:
         return self._client._run(lambda client: call(client.handle(self.id)))
 
 
-class _Place(NamedTuple):
-    """Where a backend can be used.
+class _Context(NamedTuple):
+    """The process, and under gevent the real thread, in which a backend can be used.
 
     A forked child has none of its parent's threads and must not share its sockets. A backend that is a greenlet runs
     only within the real thread that made it.
@@ -65,12 +65,12 @@ class _Place(NamedTuple):
     real_thread: int | None
 
     @classmethod
-    def here(cls) -> Self:
+    def current(cls) -> Self:
         return cls(os.getpid(), threading.get_native_id() if green_threads.are_in_use() else None)
 
 
 class _Backend:
-    """The thread and connections that serve a client in one place."""
+    """The thread and connections that serve a client in one `_Context`."""
 
     def __init__(self, owner: "Client", client: AsyncClient) -> None:
         self.client = client
@@ -88,8 +88,8 @@ class Client:
     def __init__(self, redis_url: str | Endpoint | None = None, *, model: str | None = None) -> None:
         self._endpoint = find_endpoint(redis_url)
         self._model = model
-        self._backends: dict[_Place, _Backend] = {}
-        self._locks: dict[_Place, threading.Lock] = {}
+        self._backends: dict[_Context, _Backend] = {}
+        self._locks: dict[_Context, threading.Lock] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -122,7 +122,8 @@ class Client:
         self._run(lambda client: client.delete(job_id))
 
     def as_completed(self, jobs: Iterable[Job], timeout: float | None = None) -> Generator[Job, None, None]:
-        backend, by_id = self._backend(), {job.id: job for job in jobs}
+        backend = self._backend()
+        by_id = {job.id: job for job in jobs}
         for job_id in backend.loop.flatten(following.as_ended(backend.client.store, by_id, timeout)):
             yield by_id[job_id]
 
@@ -146,9 +147,9 @@ class Client:
         return backend.loop.run(call(backend.client))
 
     def _backend(self) -> _Backend:
-        if (place := _Place.here()) not in self._backends:
+        if (context := _Context.current()) not in self._backends:
             # One shared lock might have been held at a fork, or made before gevent patched locks.
-            with self._locks.setdefault(place, threading.Lock()):
-                if place not in self._backends:
-                    self._backends[place] = _Backend(self, AsyncClient(self._endpoint, model=self._model))
-        return self._backends[place]
+            with self._locks.setdefault(context, threading.Lock()):
+                if context not in self._backends:
+                    self._backends[context] = _Backend(self, AsyncClient(self._endpoint, model=self._model))
+        return self._backends[context]

@@ -40,6 +40,7 @@ class Exporter:
         backlog = Counter[str]()
         for queue in queues:
             backlog[queue.model] += queue.queued + queue.running
+        # If there are too many models, those with workers are kept first, and then those with the largest backlog.
         ranked = [self._model, *(worker.model for worker in workers), *dict(backlog.most_common())]
         known = list(dict.fromkeys(filter(None, ranked)))
         models = known[:MOST_MODELS]

@@ -67,7 +67,8 @@ class _SwitchTracer:
     """greenlet calls this at each switch from one greenlet to another."""
 
     def __init__(self, earlier_tracer: Callable[..., object] | None) -> None:
-        # For each greenlet that runs a loop: its own state while it waits, and everyone else's while it runs.
+        # Each greenlet that runs a loop has an entry. While that greenlet waits, the entry holds its state.
+        # While it runs, the entry holds the state of all the other greenlets.
         self.set_aside: dict[object, _AsyncioState] = {}
         self._earlier_tracer = earlier_tracer
 

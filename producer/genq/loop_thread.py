@@ -1,4 +1,7 @@
-"""An event loop on a background thread, for code that is not async."""
+"""An event loop on a background thread, for code that is not async.
+
+anyio's blocking portal does the same job, but each call costs more, and it allows for neither gevent nor a fork.
+"""
 
 import asyncio
 import os
@@ -16,9 +19,10 @@ T = TypeVar("T")
 
 class LoopThread:
     def __init__(self, name: str, socket_owner: object = None) -> None:
-        """`socket_owner` lives as long as the thread, which in a forked child is for ever.
+        """`socket_owner` is kept alive until the thread ends. In a forked child it is never released.
 
-        If the child's garbage collector closed those sockets, they would leave the selector that the parent shares.
+        Otherwise the child's garbage collector would close its sockets, which would also remove them from the selector
+        that the child shares with its parent.
         """
         self._socket_owner = socket_owner
         self._is_green = green_threads.are_in_use()

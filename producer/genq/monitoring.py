@@ -23,7 +23,7 @@ class Monitored(Protocol):
         """A reason to restart the process."""
 
     def why_unready(self) -> str | None:
-        """A reason that it cannot do its work just now."""
+        """A reason that the process cannot do its work just now."""
 
 
 class MonitoringServer(ThreadingTCPServer):
@@ -36,9 +36,10 @@ class MonitoringServer(ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), _Handler)
-        except (OSError, TypeError) as error:  # The latter for a name that cannot be encoded.
+        except (OSError, TypeError) as error:  # A host name that cannot be encoded raises `TypeError`.
             raise GenqError(f"Cannot serve metrics on {host!r}, port {port}: {error}") from None
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}"
+        url_host = f"[{host}]" if ":" in host else host
+        self.url = f"http://{url_host}:{self.server_address[1]}"
         self.checks = {"/healthz": subject.why_dead, "/readyz": subject.why_unready}
         self.registry = CollectorRegistry()
         self.registry.register(subject)

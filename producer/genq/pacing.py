@@ -8,10 +8,10 @@ from weakref import WeakValueDictionary
 
 SLICE_BYTES = 2**16  # This much JSON takes a few milliseconds to read or write.
 
-_turns = WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
+_locks = WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
 
 async def take_turn() -> None:
-    """Wait before a slice of work. The loop runs one slice at most in each round, however many tasks have some."""
-    async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+    """Call this before each slice of work. Each iteration of the loop then runs one slice at most, over all tasks."""
+    async with _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(0)

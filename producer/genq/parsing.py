@@ -18,7 +18,7 @@ _SCORES = TypeAdapter(list[Logprob])
 
 
 async def parse_gently(entry: bytes) -> LogEntry:
-    """Gives what `parse_event` does, and lets other tasks run meanwhile."""
+    """Returns the same as `parse_event`, but lets other tasks run while it parses a large entry."""
     if len(entry) > SLICE_BYTES:
         # An entry that cannot be cut up is damaged, or is laid out in another way. Parsing it whole tells which.
         with suppress(ValueError, JobFailed):

@@ -1,4 +1,4 @@
-"""What a job's stream carries. A job's log is its events, and all else about its run follows from them."""
+"""What a job's stream carries. The log is the list of these events, and the result is built from it."""
 
 from datetime import datetime
 from typing import Annotated, Literal, Self
@@ -14,7 +14,7 @@ from genq_protocol.tools import ToolCall
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "timeout"]
 
 
-# The ways in which a setting fails if it is new, or if its range has grown. A value of the wrong type is damage.
+# The errors that a newer worker's settings can cause: an unknown field, or a wider range. Any other means damage.
 _BEYOND_THIS_VERSION = {
     "extra_forbidden",
     "literal_error",
@@ -81,8 +81,8 @@ class Sampled(_Event):
     """`token_ids` are those sampled since the last event. Text can lag behind them: it may be held back."""
 
     token_ids: list[int] = Field(default_factory=list)
-    logprobs: list[Logprob] | None = None  # One for each of them.
-    mirostat_mu: float | None = None  # For a worker that takes over: it cannot be worked out from the ids.
+    logprobs: list[Logprob] | None = None  # One for each token id.
+    mirostat_mu: float | None = None  # A worker that takes over needs it, and cannot work it out from the ids.
 
 
 class Reasoning(Sampled):
@@ -93,7 +93,7 @@ class Reasoning(Sampled):
 class Content(Sampled):
     type: Literal["content"] = "content"
     text: str
-    failed_call: str | None = None  # Set when the text is a tool call that cannot be used, to the reason.
+    failed_call: str | None = None  # If the text is a tool call that cannot be used, this is the reason.
 
 
 class ToolCalled(Sampled):

@@ -73,7 +73,7 @@ class Request(Input):
 
     @model_validator(mode="before")
     @classmethod
-    def _explain_slips(cls, given: object) -> object:
+    def _explain_common_mistakes(cls, given: object) -> object:
         if isinstance(given, dict):
             prompt = given.get("prompt")
             if misplaced := sorted(given.keys() & Sampling.model_fields.keys()):
@@ -146,7 +146,7 @@ class Request(Input):
 
     @property
     def offered_tools(self) -> list[Tool]:
-        """Those that the model is shown."""
+        """The tools that the model is shown."""
         return [] if self.tool_choice == "none" else self.tools or []
 
     @property

@@ -36,7 +36,7 @@ _OURS_FOR = {name: ours for ours, theirs in _SAY_INSTEAD.items() for name in the
 
 
 class _EveryField(GenerateJsonSchema):
-    """A model that may skip a field with a default skips some that it knows, a union's tag among them."""
+    """Makes every field required. If it may, an LLM leaves out fields that have defaults, even a union's tag."""
 
     def field_is_required(self, field: Any, total: bool) -> bool:
         return field["type"] == "model-field" or super().field_is_required(field, total)
@@ -154,7 +154,7 @@ class Sampling(Input):
     def _model_or_schema(cls, given: object) -> object:
         if isinstance(given, type) and issubclass(given, BaseModel):
             return given.model_json_schema(schema_generator=_EveryField)
-        # OpenAI's wrappers. As schemas they would allow anything.
+        # Unwrap OpenAI's wrappers. Read as a schema, a wrapper would allow anything.
         for inner, beside in [("json_schema", {"type"}), ("schema", {"name", "description", "strict"})]:
             if isinstance(given, dict) and inner in given and given.keys() <= {inner, *beside}:
                 given = given[inner]
@@ -163,7 +163,9 @@ class Sampling(Input):
     @field_validator("logprobs", "prompt_logprobs", mode="before")
     @classmethod
     def _switch_or_count(cls, given: object) -> object:
-        return None if given is False else 0 if given is True else given
+        if isinstance(given, bool):
+            return 0 if given else None
+        return given
 
     @model_validator(mode="before")
     @classmethod

@@ -46,14 +46,14 @@ def plain_json(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def _few_values(value: dict[str, Any]) -> dict[str, Any]:
-    """It runs before the value is copied."""
+    """This runs before `plain_json`, so that a huge value is refused before it is copied."""
     if has_more_values(value, MAX_OBJECT_VALUES):
         raise ValueError(f"it has more than {MAX_OBJECT_VALUES} values")
     return value
 
 
 def has_more_values(value: dict[str, Any] | list[Any], most: int) -> bool:
-    """Whether it holds more than so many values, at any depth. It stops counting as soon as it knows."""
+    """Whether `value` holds more than `most` values, at any depth. It stops counting as soon as it knows."""
     count = 0
     unseen: list[Any] = [value]
     while unseen:
@@ -74,7 +74,8 @@ def check_depth(value: object, allowed: int) -> None:
             check_depth(child, allowed - 1)
 
 
-ENCODABLE = AfterValidator(_encodable)  # After any length, or the message would count items and not characters.
+# Put this after any length constraint. Otherwise pydantic's error would speak of items and not of characters.
+ENCODABLE = AfterValidator(_encodable)
 Text = Annotated[str, ENCODABLE]
 Name = Annotated[str, Field(min_length=1, max_length=256), ENCODABLE]
 JsonObject = Annotated[dict[str, Any], AfterValidator(_few_values), AfterValidator(plain_json)]

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from genq.batch.runner import Runner
+from genq.operations import cancelling
 from tests.batch.rows import codes, ids, row, rows
 from tests.support.engines import PATIENCE
 from tests.support.fleet import eventually
@@ -28,13 +28,16 @@ def assert_each_ran_once(bench, given):
 def test_after_kills_no_row_is_redone_or_repeated(bench):
     bench.write(given := rows(80))
     gate = bench.start_worker(gated=True, max_jobs=8).gate
+    steps_allowed = 0
     for goal in (10, 40):
         process = bench.spawn("--window", "16")
 
         def has_got_there(goal=goal):
+            nonlocal steps_allowed
             assert len(bench.jobs()) <= 16
-            if gate.steps_begun > gate._allowed:
+            if gate.steps_begun > steps_allowed:
                 gate.allow(1)
+                steps_allowed += 1
             return bench.written() >= goal
 
         eventually(has_got_there)
@@ -48,14 +51,14 @@ def test_after_kills_no_row_is_redone_or_repeated(bench):
 
 
 def test_jobs_that_were_answered_and_not_yet_deleted_are_cleared_by_the_next_run(bench, monkeypatch):
-    async def die(_runner, job_ids):
+    async def die(_store, job_ids, delete):
         if job_ids:
             raise OSError("Stopped")
 
     bench.write(given := rows(1))
     bench.start_worker()
     with monkeypatch.context() as patched:
-        patched.setattr(Runner, "_delete", die)
+        patched.setattr(cancelling, "cancel", die)
         assert (len(bench.run().rows), len(bench.jobs())) == (1, 1)
     assert bench.run().status == 0
     assert_each_ran_once(bench, given)

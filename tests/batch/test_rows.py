@@ -1,5 +1,6 @@
 """What a batch makes of its input."""
 
+import importlib
 import json
 from inspect import signature
 from pathlib import Path
@@ -9,8 +10,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from genq import Result, Sampling
-from genq.batch import session
-from genq.batch.errors import PASSING_CODES
+from genq.batch.errors import TRANSIENT_CODES
 from genq.batch.lines import Line
 from genq.batch.row_store import Entry
 from genq.batch.rows import read_row
@@ -161,7 +161,7 @@ def test_with_no_redis_it_runs_embedded_and_loads_no_model_when_nothing_is_left(
     first = bench.run_exactly(*command)
     assert codes(first.rows) == [None, None, "invalid_token_id", "model_not_found", "invalid_request"]
     assert first.rows[1]["text"] == generate(load(tiny), "Row 1", Sampling(max_tokens=2, temperature=0)).text
-    monkeypatch.delattr(session, "_embedded")
+    monkeypatch.delattr(importlib.import_module("genq_worker.embedded"), "embedded")
     again = bench.run_exactly(*command)
     assert (again.status, again.rows) == (1, first.rows)
     bench.assert_nothing_left()
@@ -190,7 +190,7 @@ def test_the_rows_in_the_manual_run_and_it_names_every_option_and_passing_error(
     bench.start_worker(model="M")
     assert codes(bench.run().rows) == [None] * len(given) != []
     options = [f"--{name.replace('_', '-')}" for name in signature(batch).parameters if name != "source"]
-    assert [name for name in [*options, *PASSING_CODES] if f"`{name}`" not in page] == []
+    assert [name for name in [*options, *TRANSIENT_CODES] if f"`{name}`" not in page] == []
 
 
 def test_an_empty_input_gives_an_empty_output(bench):

@@ -87,7 +87,7 @@ def test_on_a_full_redis_jobs_can_be_cancelled_and_handed_back(start_server, con
     server = start_server()
     client, fleet = connect(server.url)
     worker, jobs = fleet.start(writes="abc", gated=True), client.submit_many([Request(prompt="a")] * 2)
-    eventually(lambda: len(worker.engine.scheduler.jobs) == 2)
+    eventually(lambda: worker.engine.stats().jobs == 2)
     with server.full():
         assert jobs[0].cancel() and jobs[0].result(PATIENCE).finish_reason == "cancelled"
         worker.hand_back()
@@ -103,8 +103,8 @@ def test_a_submit_waits_out_a_restart_and_one_whose_reply_is_lost_makes_one_job(
         assert (client.submit("a").status(), proxy.lost, client.queues()[0].queued) == ("queued", 1, 1)
     client, _ = connect(server.url)
     client.workers()
-    with server.down():
-        submitting = client._backend().loop.start(client._backend().client.submit("b"))
+    with ThreadPoolExecutor() as threads, server.down():
+        submitting = threads.submit(client.submit, "b")
         time.sleep(0.3)
     assert (client.job(submitting.result().id).status(), client.queues()[0].queued) == ("queued", 2)
 
@@ -212,7 +212,8 @@ def test_an_acl_user_works_and_a_wrong_password_is_never_shown(start_server, con
     server = start_server()
     server.redis.execute_command("ACL", "SETUSER", "ann", "on", ">s3cret/pw", *rules.split())
     server.redis.config_set("requirepass", "another")
-    client, fleet = connect(server.url.replace("://", "://ann:s3cret%2Fpw@"))
+    url = server.url.replace("://", "://ann:s3cret%2Fpw@")
+    client, fleet = connect(url)
     with fleet.start(writes="abc"):
         job = client.submit("a", group="some")
         assert ("".join(job.text()), client.delete_group("some"), len(client.workers())) == ("abc", 1, 1)
@@ -221,7 +222,7 @@ def test_an_acl_user_works_and_a_wrong_password_is_never_shown(start_server, con
         with pytest.raises(RedisUnavailable, match="invalid username-password") as refusal:
             client.submit("a")
         log = eventually(lambda seen=[]: seen.append(capfd.readouterr().err) or ("unavailable" in seen[-1] and seen))
-    assert "s3cret" not in "".join([*log, str(refusal.getrepr(style="native").reprcrash), repr(client._endpoint)])
+    assert "s3cret" not in "".join([*log, str(refusal.getrepr(style="native").reprcrash), repr(Endpoint.from_url(url))])
 
 
 def test_a_server_that_quotes_the_password_back_does_not_get_it_into_an_error(start_server):

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from genq import json_size
-from genq.json_size import measure_json
+from genq.sizes import json_size
+from genq.sizes.json_size import measure_json
 
 HI = b'"messages": [{"role": "user", "content": "Hi"}], '
 

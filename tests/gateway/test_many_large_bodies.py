@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from genq.gateway import request_body
 from genq.gateway.budget import Budget
-from genq.gateway.request_body import BodyReader, Room
+from genq.gateway.request_body import BodyReader, Reservation
 from genq.openai_api import COMPLETIONS, ApiError
 from genq_protocol.limits import MAX_REQUEST_BYTES
 from tests.gateway.test_load import ask, choices_in, peak_memory
@@ -60,7 +60,7 @@ def test_a_sender_that_goes_silent_loses_its_room(monkeypatch):
         parts = asyncio.Queue()
         parts.put_nowait({"type": "http.request", "body": b" " * MIB, "more_body": True})
         request = Request({"type": "http", "headers": [(b"content-length", b"%d" % MAX_REQUEST_BYTES)]}, parts.get)
-        await BodyReader("m").read_call(COMPLETIONS, request, Room())
+        await BodyReader("m").read_call(COMPLETIONS, request, Reservation())
 
     with pytest.raises(ApiError) as raised:
         asyncio.run(read())

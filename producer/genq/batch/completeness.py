@@ -26,7 +26,7 @@ def why_incomplete(request: Request, result: Result) -> str | None:
 
 
 def _was_stopped_early(request: Request, result: Result) -> bool:
-    """A stop ends a job with the same `finish_reason` as a whole answer has."""
+    """`finish_reason` cannot tell: it is the same after a stop string or token as after a whole answer."""
     sampling = request.sampling
     if not (sampling.stop or sampling.stop_token_ids):
         return False

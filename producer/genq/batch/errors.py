@@ -2,8 +2,9 @@
 
 from genq_protocol import GenqError
 
-# These say nothing about the row itself, so the next run tries it again. A lost worker may well be the row's doing.
-PASSING_CODES = frozenset(
+# These errors are not the row's fault, so the next run tries the row again.
+# worker_lost is not among them, because the row may be what killed the worker.
+TRANSIENT_CODES = frozenset(
     {
         "cancelled",
         "internal_error",
@@ -15,7 +16,7 @@ PASSING_CODES = frozenset(
         "queue_timeout",
     }
 )
-# The row has a result too, but its constrained answer or forced call was cut off.
+# The code for a row whose constrained answer or forced call was cut off. Such a row has a result as well as an error.
 INCOMPLETE = "incomplete"
 
 

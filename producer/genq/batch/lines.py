@@ -1,4 +1,4 @@
-"""Reads JSON Lines as people save them."""
+"""Reads the input's JSON Lines, allowing for the encodings and padding that editors add."""
 
 import io
 import json
@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Self
 
 from genq.batch.errors import Unusable
-from genq.json_size import TooManyValues, leading_fields, measure_json
+from genq.sizes.json_size import TooManyValues, leading_fields, measure_json
 from genq_protocol.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES
 from genq_protocol.schema import check_depth
 
@@ -18,14 +18,14 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 # Joining files leaves a byte-order mark at the start of a line, and on Windows a Ctrl-Z at the end.
 _PADDING = " \t\n\f\N{NO-BREAK SPACE}\N{BYTE ORDER MARK}\x1a"
 _PIECE_CHARACTERS = 2**20
-_KEPT_BYTES = 2**16  # Of a line that is too large: enough to find its custom_id.
+_KEPT_BYTES = 2**16  # This much is kept of a line that is too large, which is enough to find its custom_id.
 _ARRAY_ADVICE = "Put each row on a line of its own: jq -c '.[]' does that"
 
 
 @dataclass(frozen=True)
 class Line:
     number: int
-    data: bytes  # UTF-8, since Python's text can take four times the room.
+    data: bytes  # UTF-8, because a Python string can take four times the memory.
     is_whole: bool  # Otherwise the line was too long, and `data` is only its start.
     fields: dict[str, Any]  # Empty if the line is no JSON object.
     problem: str | None
@@ -35,7 +35,8 @@ class Line:
         problem: str | None
         if excess := _excess(data, is_whole):
             advice = f". {_ARRAY_ADVICE}" if data.startswith(b"[") else ""
-            fields, problem = leading_fields(data[:_KEPT_BYTES]), f"it is too large: {excess}{advice}"
+            fields = leading_fields(data[:_KEPT_BYTES])
+            problem = f"it is too large: {excess}{advice}"
         else:
             fields, problem = _parse(data.decode(errors="surrogatepass"))
         if isinstance(fields.get("custom_id"), float) and not math.isfinite(fields["custom_id"]):
@@ -58,7 +59,8 @@ def read_lines(file: io.BufferedReader) -> Iterator[Line]:
     encoding = json.detect_encoding(file.peek(4)[:4])
     try:
         with io.TextIOWrapper(file, encoding, errors="surrogateescape") as decoded:
-            for number, (data, is_whole) in enumerate(iter(partial(_read_line, decoded), None), 1):
+            raw_lines = iter(partial(_read_line, decoded), None)
+            for number, (data, is_whole) in enumerate(raw_lines, 1):
                 if data:
                     yield Line.parse(number, data, is_whole)
     except UnicodeError:
@@ -97,7 +99,9 @@ def _excess(data: bytes, is_whole: bool) -> str | None:
 
 def _parse(text: str) -> tuple[dict[str, Any], str | None]:
     fields, problem = _parse_object(text)
-    return fields, "it is not valid UTF-8. Save the file as UTF-8" if _UNDECODED.search(text) else problem
+    if _UNDECODED.search(text):
+        problem = "it is not valid UTF-8. Save the file as UTF-8"
+    return fields, problem
 
 
 def _parse_object(text: str) -> tuple[dict[str, Any], str | None]:

@@ -5,24 +5,24 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from genq.batch.errors import INCOMPLETE, PASSING_CODES, Unusable
+from genq.batch.errors import INCOMPLETE, TRANSIENT_CODES, Unusable
 from genq.batch.records import Record, StoredLine, head, read_stored_lines, summarize, updated_line, write_line
 from genq.batch.row_store import Entry, Outcome, RowStore
 
 
-class Output:
+class OutputFile:
     def __init__(self, path: Path, row_store: RowStore) -> None:
         self._path = path
         self._row_store = row_store
         self._file = path.open("ab", buffering=0)
         self._last_place = 0
-        self._is_tidy = True
+        self._is_tidy = True  # Whether the file holds only current answers, in the input's order.
 
     def close(self) -> None:
         self._file.close()
 
     def resume(self, retry_errors: bool, prune: bool) -> None:
-        """Enter the answers of earlier runs in the row_store, and take out of the file those that no longer count."""
+        """Record the answers of earlier runs in the row store, and remove from the file those that no longer count."""
         stale = first_stale = 0
         with self._path.open("rb") as file:
             for number, line in enumerate(read_stored_lines(file), 1):
@@ -30,12 +30,13 @@ class Output:
                     self._check_is_debris(number, line)
                     self._is_tidy = False
                 elif entry := self._row_store.find(line.record.key):
-                    self._take_up(entry, line.record, line.start, retry_errors)
+                    self._reuse_answer(entry, line.record, line.start, retry_errors)
                     self._is_tidy &= line.opening.startswith(head(entry))  # A row with no id is named for its place.
                 else:
                     self._is_tidy = False
                     if not line.record.error:
-                        stale, first_stale = stale + 1, first_stale or number
+                        stale += 1
+                        first_stale = first_stale or number
                 self._is_tidy &= line.has_ending
         if stale and not prune:
             raise Unusable(
@@ -59,7 +60,7 @@ class Output:
         os.fsync(self._file.fileno())
 
     def tidy(self) -> None:
-        """Leave exactly the row_store's answers, in order. The old file stays whole until the new one is."""
+        """Rewrite the file with only the row store's answers, in order. The file is replaced atomically."""
         if self._is_tidy:
             return
         spare = self._path.with_name(f".{self._path.name}.genq-new")
@@ -80,14 +81,14 @@ class Output:
         self._file = self._path.open("ab", buffering=0)
         self._is_tidy = True
 
-    def _take_up(self, entry: Entry, record: Record, start: int, retry_errors: bool) -> None:
+    def _reuse_answer(self, entry: Entry, record: Record, start: int, retry_errors: bool) -> None:
         is_due_again = False
         if error := record.error:
             has_moved = error["line"] != entry.line
             self._is_tidy &= not has_moved
             # An incomplete answer cost as much as a result, so it is kept when its row moves.
             is_outdated = has_moved and error["code"] != INCOMPLETE
-            is_due_again = retry_errors or is_outdated or error["code"] in PASSING_CODES
+            is_due_again = retry_errors or is_outdated or error["code"] in TRANSIENT_CODES
         if is_due_again or not self._row_store.is_waiting(entry.key):
             self._is_tidy = False
         else:
@@ -99,7 +100,10 @@ class Output:
         self._last_place = entry.place
 
     def _check_is_debris(self, number: int, line: StoredLine) -> None:
-        """A kill can leave the start of a last line, and a power cut can leave zeros."""
+        """Refuse a line that is not an answer, unless a crash left it.
+
+        A kill can leave the start of a last line, and a power cut can leave zeros.
+        """
         looks_like_ours = self._last_place > 0 or line.starts_like_an_answer
         if not line.is_blank and not (line.is_torn and looks_like_ours):
             raise Unusable(f"genq batch did not write line {number} of {self._path}. Choose another output file.")

@@ -18,7 +18,9 @@ _ERRORS_SHOWN = 3
 class Progress:
     def __init__(self, at_start: Tally) -> None:
         self._at_start = at_start
-        self._rows, self._answered, self._errors = at_start.rows, at_start.answered, at_start.errors
+        self._rows = at_start.rows
+        self._answered = at_start.answered
+        self._errors = at_start.errors
         self._began = self._logged = time.monotonic()
         self._bar = progress.Progress(
             progress.BarColumn(),
@@ -44,7 +46,7 @@ class Progress:
             self._logged = time.monotonic()
             note(f"{self._answered:,} of {self._rows:,} rows, {self._errors:,} with errors.")
 
-    def sum_up(self, row_store: RowStore) -> None:
+    def print_summary(self, row_store: RowStore) -> None:
         rows, answered, errors, cut_off, prompt_tokens, completion_tokens = row_store.tally()
         for message in row_store.first_errors(_ERRORS_SHOWN):
             note(message)

@@ -21,7 +21,7 @@ _SUMMARY_KEYS = frozenset(
         *("response", "body", "choices", "finish_reason", "usage", "prompt_tokens", "completion_tokens"),
     }
 )
-_NOTHING: dict[str, Any] = {}  # One object stands for millions.
+_NOTHING: dict[str, Any] = {}  # Every dropped object is replaced by this one, since there may be millions.
 
 
 class Record(NamedTuple):
@@ -45,16 +45,17 @@ class StoredLine(NamedTuple):
         return _LINE_START.startswith(self.opening[: len(_LINE_START)].rstrip(b"\0"))
 
 
-class _Glance(NamedTuple):
+class _LineScan(NamedTuple):
     has_id: bool
     has_ending: bool
-    last_byte: bytes  # Apart from white space.
+    last_byte: bytes  # The last that is not white space.
 
 
 def write_line(entry: Entry, answer: dict[str, Any]) -> bytes:
-    """All ASCII, so no reader sees a line end in the middle of it, and no terminal a command."""
+    """The line is all ASCII, so nothing in it can be taken for a line break or for a terminal's control code."""
     names = _names(entry)
-    return json.dumps(names | answer | names).encode() + b"\n"
+    fields = names | answer | names  # The names come first, and the answer cannot replace them.
+    return json.dumps(fields).encode() + b"\n"
 
 
 def head(entry: Entry) -> bytes:
@@ -63,7 +64,7 @@ def head(entry: Entry) -> bytes:
 
 
 def updated_line(entry: Entry, line: bytes, error: str | None) -> bytes:
-    """An earlier answer's line, for the place that its row has now. A line may be huge, so few are parsed.
+    """An earlier answer's line, updated for its row's new place. It may be huge, so it is parsed only if necessary.
 
     `error` is the message of its error, if it has one.
     """
@@ -87,7 +88,7 @@ def error_details(entry: Entry, code: str, problem: str) -> dict[str, Any]:
 
 
 def summarize(answer: dict[str, Any]) -> Outcome:
-    """For an answer in either form."""
+    """The answer may be in genq's form or in OpenAI's."""
     match answer:
         case {"response": {"body": {"choices": list(choices)} as result}}:
             pass
@@ -114,11 +115,11 @@ def read_stored_lines(file: BinaryIO) -> Iterator[StoredLine]:
     """A long line is read whole only if it can be an answer, since the file may be anything."""
     start = 0
     while opening := file.readline(_PIECE_BYTES):
-        has_id, has_ending, last_byte = _glance_to_line_end(file, opening)
+        has_id, has_ending, last_byte = _scan_to_line_end(file, opening)
         end = file.tell()
         if end - start == len(opening) or (has_id and last_byte == b"}"):
             file.seek(start)
-            answer = _skim(file, end - start)
+            answer = _parse_summary(file, end - start)
             is_broken = answer is None
         else:
             answer = None
@@ -127,25 +128,25 @@ def read_stored_lines(file: BinaryIO) -> Iterator[StoredLine]:
         start = end
 
 
-def _glance_to_line_end(file: BinaryIO, piece: bytes) -> _Glance:
-    """`piece` has been read already."""
+def _scan_to_line_end(file: BinaryIO, piece: bytes) -> _LineScan:
+    """Reads to the end of a line without keeping it. `piece` is the start of the line, which has been read."""
     has_id = False
-    seam = last_byte = b""  # An id may lie across two pieces.
+    overlap = last_byte = b""  # An id may lie across two pieces.
     while piece:
-        has_id = has_id or bool(_ID.search(seam + piece))
+        has_id = has_id or bool(_ID.search(overlap + piece))
         last_byte = piece.rstrip()[-1:] or last_byte
         if piece.endswith(b"\n"):
-            return _Glance(has_id, True, last_byte)
-        seam = piece[-_LONGEST_ID:]
+            return _LineScan(has_id, True, last_byte)
+        overlap = piece[-_LONGEST_ID:]
         piece = file.readline(_PIECE_BYTES)
-    return _Glance(has_id, False, last_byte)
+    return _LineScan(has_id, False, last_byte)
 
 
 def _names(entry: Entry) -> dict[str, Any]:
     return {"custom_id": entry.custom_id, "id": _ID_PREFIX + entry.key}
 
 
-def _skim(file: BinaryIO, length: int) -> Any:
+def _parse_summary(file: BinaryIO, length: int) -> Any:
     """The next line's JSON without its bulk: log-probabilities are dropped as they are parsed."""
     try:
         return json.loads(file.read(length).decode("utf-8-sig"), object_hook=_without_bulk)

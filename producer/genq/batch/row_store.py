@@ -14,7 +14,7 @@ KEY = r"[0-9a-f]{32}-[0-9]+"
 _TABLES = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE rows (
-    place INTEGER PRIMARY KEY, key TEXT UNIQUE, said TEXT, line INTEGER, custom_id TEXT, model BLOB,
+    place INTEGER PRIMARY KEY, key TEXT UNIQUE, content_digest TEXT, line INTEGER, custom_id TEXT, model BLOB,
     data BLOB, is_whole INTEGER
 );
 CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
@@ -27,9 +27,11 @@ _UNANSWERED = "NOT EXISTS (SELECT 1 FROM answers WHERE answers.place = rows.plac
 
 
 class Entry(NamedTuple):
-    place: int  # Among the rows, from 1.
-    key: str  # Follows from what the row says, so it holds when rows are moved, added or saved another way.
-    line: int
+    """Identifies one row of the input."""
+
+    place: int  # Its position among the rows, from 1.
+    key: str  # A hash of the row's content, so it stays the same when rows are moved, added or saved another way.
+    line: int  # Its line number, which counts blank lines too.
     custom_id: Any
 
 
@@ -66,17 +68,18 @@ class RowStore:
         # With `map`, no variable keeps a large line in memory while the next is parsed.
         self._db.executemany("INSERT INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?, ?)", map(self._columns, count(1), lines))
 
-    def give_keys(self, default_model: str | None) -> None:
-        """Once every row is in, since the default model may follow from them."""
+    def assign_keys(self, default_model: str | None) -> None:
+        """Call this after every row has been added, because the default model may depend on the rows."""
         for place in range(1, self.tally().rows + 1):
-            model, said = self._db.execute("SELECT model, said FROM rows WHERE place = ?", [place]).fetchone()
-            digest = _digest([_unpack(model) if model else default_model, said])
+            query = "SELECT model, content_digest FROM rows WHERE place = ?"
+            model, content_digest = self._db.execute(query, [place]).fetchone()
+            digest = _digest([_unpack(model) if model else default_model, content_digest])
             self._db.execute("INSERT INTO copies VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1", [digest])
             copy = self._one("SELECT count FROM copies WHERE digest = ?", digest)
             self._db.execute("UPDATE rows SET key = ? WHERE place = ?", [f"{digest}-{copy}", place])
 
     def commonest_model(self) -> str | None:
-        """Of those that rows name."""
+        """The model that the most rows name."""
         model = self._one("SELECT model FROM rows WHERE model NOT NULL GROUP BY 1 ORDER BY count(*) DESC, min(place)")
         return _unpack(model) if model else None
 
@@ -120,9 +123,9 @@ class RowStore:
 
     def _columns(self, place: int, line: Line) -> list[object]:
         self.has_openai_rows |= line.is_openai
-        said = hashlib.sha256(line.data).hexdigest() if line.problem else _digest(line.fields)
+        content_digest = hashlib.sha256(line.data).hexdigest() if line.problem else _digest(line.fields)
         custom_id = f"row-{place}" if line.fields.get("custom_id") is None else line.fields["custom_id"]
-        return [place, said, line.number, json.dumps(custom_id), _pack(line.model), line.data, line.is_whole]
+        return [place, content_digest, line.number, json.dumps(custom_id), _pack(line.model), line.data, line.is_whole]
 
     def _one(self, query: str, *values: object) -> Any:
         return (self._db.execute(query, values).fetchone() or [None])[0]
@@ -137,7 +140,7 @@ def _entry(place: int, key: str, line: int, custom_id: str) -> Entry:
 
 
 def _pack(text: str | None) -> bytes | None:
-    """SQLite's text has no room for the lone surrogates of a bad row."""
+    """Text is stored as bytes, because SQLite's text cannot hold the lone surrogates of a bad row."""
     return None if text is None else text.encode(errors="surrogatepass")
 
 

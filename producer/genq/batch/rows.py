@@ -9,10 +9,10 @@ from genq.batch.errors import INCOMPLETE
 from genq.batch.lines import Line
 from genq.batch.records import error_details
 from genq.batch.row_store import Entry
-from genq.json_size import measure_json
 from genq.openai_api import CHAT, COMPLETIONS, Call, error_response, parse_call, response_body
 from genq.openai_api.responses import check_ran
-from genq.request_size import find_excess
+from genq.sizes.json_size import measure_json
+from genq.sizes.request_size import find_excess
 from genq_protocol import JobFailed, Priority, Request, Result, Sampling
 from genq_protocol.errors import shortened
 
@@ -25,7 +25,7 @@ class Row:
     requests: list[Request]
     call: Call | None  # For a row in OpenAI's form.
     size: int  # About how many bytes its jobs take in Redis.
-    memory: int  # About how many its parsed values take in this process.
+    memory: int  # About how many bytes its parsed values take in this process.
 
     @property
     def job_ids(self) -> list[str]:
@@ -81,7 +81,9 @@ def key_in(job_id: str, group: str) -> str | None:
 def failure(entry: Entry, error: Exception, as_openai: bool) -> Json:
     """The answer to a row that has no result."""
     described = error_response(error)[1]["error"]
-    code = error.code if isinstance(error, JobFailed) and not as_openai else described["code"] or "invalid_request"
+    code = described["code"] or "invalid_request"
+    if isinstance(error, JobFailed) and not as_openai:
+        code = error.code
     details = error_details(entry, code, described["message"])
     return {"response": None, "error": details} if as_openai else {"error": details}
 

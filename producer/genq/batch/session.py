@@ -11,14 +11,14 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from genq import Client
-from genq.batch.claim import Claim, claim_output
 from genq.batch.errors import Unusable
+from genq.batch.files import BatchFiles
 from genq.batch.lines import read_lines
-from genq.batch.output import Output
+from genq.batch.lock import OutputLock, lock_output
+from genq.batch.output import OutputFile
 from genq.batch.progress import Progress, busy
 from genq.batch.row_store import RowStore
 from genq.batch.runner import Runner
-from genq.batch.sheet import Sheet
 from genq.batch.window import JOBS_PER_SLOT, Window
 from genq.cli.engine_options import DEMO_MODEL
 from genq.cli.terminal import note
@@ -46,17 +46,19 @@ def run_batch(settings: BatchSettings) -> bool:
         with _open_source(settings.source) as source, busy("Reading the input"):
             _check_output(settings.output, source)
             row_store.add(read_lines(source))
-            row_store.give_keys(model := _default_model(settings, row_store))
-        with claim_output(path) as claim, closing(Output(path, row_store)) as output:
+            model = _default_model(settings, row_store)
+            row_store.assign_keys(model)
+        with lock_output(path) as lock, closing(OutputFile(path, row_store)) as output:
             with busy("Reading the output"):
                 output.resume(settings.retry_errors, settings.prune)
             progress = Progress(row_store.tally())
+            files = BatchFiles(row_store, output, model, settings.priority, progress.advance)
             try:
-                _work(settings, Sheet(row_store, output, model, settings.priority, progress.advance), claim, progress)
+                _work(settings, files, lock, progress)
                 with busy("Putting the output in order"):
                     output.tidy()
             finally:
-                progress.sum_up(row_store)
+                progress.print_summary(row_store)
         return not row_store.tally().errors
 
 
@@ -84,21 +86,22 @@ def _default_model(settings: BatchSettings, row_store: RowStore) -> str | None:
     return settings.model
 
 
-def _work(settings: BatchSettings, sheet: Sheet, claim: Claim, progress: Progress) -> None:
+def _work(settings: BatchSettings, files: BatchFiles, lock: OutputLock, progress: Progress) -> None:
     if settings.endpoint:
-        if any(sheet.runnable(None)) or claim.has_jobs:
+        if any(files.runnable(None)) or lock.has_jobs:
             with Client(settings.endpoint) as client, progress.shown():
-                _drive(client, sheet, claim, Window(settings.window))
+                _drive(client, files, lock, Window(settings.window))
         return
-    if claim.has_jobs:
+    if lock.has_jobs:
         note("An earlier run left jobs in a Redis. To collect them and not do them again, give its --redis-url.")
-    model = sheet.model
-    if any(sheet.runnable({model})):
+    model = files.model
+    if any(files.runnable({model})):
         note(f"No Redis is configured, so {model} runs in this process.")
-        with _embedded(model, settings.engine) as client, progress.shown(), TemporaryFile() as unseen:
+        with _embedded(model, settings.engine) as client, progress.shown(), TemporaryFile() as throwaway:
             slots = sum(worker.max_jobs for worker in client.workers())
             window = Window(settings.window or JOBS_PER_SLOT * slots)
-            _drive(client, sheet, Claim(settings.output, unseen), window)  # These jobs go with the private Redis.
+            # These jobs vanish with the private Redis, so the real lock file must not record them.
+            _drive(client, files, OutputLock(settings.output, throwaway), window)
 
 
 def _embedded(model: str | None, engine: dict[str, Any]) -> AbstractContextManager[Client]:
@@ -109,10 +112,10 @@ def _embedded(model: str | None, engine: dict[str, Any]) -> AbstractContextManag
     return started
 
 
-def _drive(client: Client, sheet: Sheet, claim: Claim, window: Window) -> None:
-    """The runner works on the client's thread, where Ctrl-C cannot land between two steps that belong together."""
+def _drive(client: Client, files: BatchFiles, lock: OutputLock, window: Window) -> None:
+    """Run on the client's thread, where Ctrl-C cannot come between two actions that belong together."""
     backend = client._backend()
-    runner = Runner(backend.client, sheet, claim, window)
+    runner = Runner(backend.client, files, lock, window)
     try:
         backend.loop.run(runner.run())
     except KeyboardInterrupt:

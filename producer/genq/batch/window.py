@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from genq.batch.rows import Row
 from genq_protocol.fleet import WorkerInfo, slots_by_model
 
-JOBS_PER_SLOT = 4  # One running, and enough behind it that a worker never waits for the next submit.
+JOBS_PER_SLOT = 4  # One job runs, and enough are queued that a worker never waits for the next submit.
 _FEWEST_JOBS = 1000  # A backlog for an autoscaler to see while the fleet is small.
 _MOST_JOBS = 50_000
 _MOST_BYTES = 128 * 2**20
 _MOST_MEMORY = 256 * 2**20  # Token ids and short messages take many times their size once they are parsed.
-_CHUNK_JOBS = 200
-_CHUNK_BYTES = 4 * 2**20
+_SUBMIT_JOBS = 200
+_SUBMIT_BYTES = 4 * 2**20
 
 
 class Window:
@@ -33,24 +33,27 @@ class Window:
 
     @property
     def has_room(self) -> bool:
-        """For one more chunk."""
+        """Whether one more submit would fit."""
         is_light = self._bytes < _MOST_BYTES and self._memory < _MOST_MEMORY
-        return is_light and len(self.rows) + self._chunk_jobs <= self.limit
+        return is_light and len(self.rows) + self._submit_jobs <= self.limit
 
     def fit_to(self, workers: Sequence[WorkerInfo]) -> None:
         self._slots = slots_by_model(workers)
 
-    def in_chunks(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
-        chunk: list[Row] = []
+    def in_submits(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        """Groups the rows that are submitted together."""
+        together: list[Row] = []
         jobs = size = 0
         for row in rows:
-            chunk.append(row)
-            jobs, size = jobs + len(row.requests), size + row.size
-            if jobs >= self._chunk_jobs or size >= _CHUNK_BYTES:
-                yield chunk
-                chunk, jobs, size = [], 0, 0
-        if chunk:
-            yield chunk
+            together.append(row)
+            jobs += len(row.requests)
+            size += row.size
+            if jobs >= self._submit_jobs or size >= _SUBMIT_BYTES:
+                yield together
+                together = []
+                jobs = size = 0
+        if together:
+            yield together
 
     def add(self, row: Row) -> None:
         self.rows.update(dict.fromkeys(row.job_ids, row))
@@ -65,5 +68,5 @@ class Window:
         self._memory -= row.memory
 
     @property
-    def _chunk_jobs(self) -> int:
-        return min(max(self.limit // 8, 1), _CHUNK_JOBS)
+    def _submit_jobs(self) -> int:
+        return min(max(self.limit // 8, 1), _SUBMIT_JOBS)

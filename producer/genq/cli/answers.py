@@ -62,7 +62,8 @@ def print_stream(job: Job, events: Iterable[Event], form: Form) -> End | None:
                 writer.call(event.tool_call)
             elif form == "text" and isinstance(event, Reasoning | Content) and event.text:
                 progress.clear()
-                (writer.text if isinstance(event, Content) else writer.thought)(event.text)
+                write = writer.text if isinstance(event, Content) else writer.thought
+                write(event.text)
             if isinstance(event, End):
                 return event
     return None

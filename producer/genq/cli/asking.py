@@ -20,7 +20,7 @@ def enqueue(client: Client, request: Request) -> Job:
 
 @contextmanager
 def attended(client: Client, request: Request) -> Iterator[Job]:
-    """A job that Ctrl-C cancels, as does a closed pipe."""
+    """Submit a job, and cancel it if the user presses Ctrl-C or the output's pipe is closed."""
     job_id = request.job_id or uuid.uuid4().hex  # Chosen here, since Ctrl-C can come before Redis has answered.
     try:
         yield enqueue(client, request.model_copy(update={"job_id": job_id}))

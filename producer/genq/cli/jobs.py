@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 from pydantic import TypeAdapter
 
-from genq import cancelling, inspecting
 from genq.async_client import AsyncClient
 from genq.cli.answers import check_ending, print_result, print_stream
 from genq.cli.asking import attended, enqueue
@@ -17,6 +16,7 @@ from genq.cli.options import AsJson, ModelName, RedisUrl, endpoint_of, setting
 from genq.cli.question import Question, takes_question
 from genq.cli.terminal import note, show, show_json
 from genq.client import Client
+from genq.operations import cancelling, inspecting
 from genq_protocol import Priority, Request
 from genq_protocol.request import DEFAULT_RESULT_TTL, JOB_ID
 from genq_protocol.schema import Name
@@ -100,7 +100,7 @@ def result(
 @distinct_statuses()
 def cancel(
     job_ids: Annotated[list[str] | None, typer.Argument(metavar="ID...", help="The jobs to cancel.")] = None,
-    # It has no variable: one that was set for submit must not cancel anything.
+    # GENQ_GROUP is not read, because a value that was set for `submit` must not cancel anything.
     group: Annotated[str | None, typer.Option(help="Cancel every job of this group.")] = None,
     redis_url: RedisUrl = None,
     as_json: AsJson = False,

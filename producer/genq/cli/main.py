@@ -1,4 +1,4 @@
-"""Finds and runs a subcommand. They mount through entry points, so the client never imports the worker."""
+"""Finds and runs a subcommand. Each is an entry point, so the client never imports the worker."""
 
 import sys
 import warnings
@@ -41,7 +41,8 @@ def make_app(arguments: Sequence[str]) -> typer.Typer:
     )
     app.callback()(_options)
     commands = entry_points(group="genq.commands")
-    for command in [each for each in commands if each.name in arguments[:1]] or commands:
+    named = [command for command in commands if command.name in arguments[:1]]
+    for command in named or commands:
         app.command(command.name)(command.load())
     return app
 

@@ -11,7 +11,7 @@ from genq.client import Client
 
 LOOPBACK = "127.0.0.1"
 
-# Not --host and --port, whose variables are the gateway's: opening that to the network must not open this.
+# These are not --host and --port, which the gateway reads. Exposing the gateway must not expose the metrics too.
 MetricsHost = Annotated[str, setting("metrics_host", "The address to serve metrics on. They need no key.")]
 METRICS_PORT = setting("metrics_port", "Serve /metrics, /healthz and /readyz here. 0 picks a port.", min=0, max=65535)
 
@@ -26,7 +26,7 @@ def metrics(
     from genq.exporter import Exporter
     from genq.monitoring import MonitoringServer
 
-    for signal_number in (signal.SIGINT, signal.SIGTERM):  # A container's first process has no default for these.
+    for signal_number in (signal.SIGINT, signal.SIGTERM):  # A container's first process ignores these by default.
         signal.signal(signal_number, lambda *_: sys.exit(0))
     server = MonitoringServer(Exporter(Client(endpoint_of(redis_url)), model), metrics_host, metrics_port)
     typer.echo(f"Serving {server.url}/metrics", err=True)

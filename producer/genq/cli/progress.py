@@ -7,7 +7,7 @@ from genq_protocol import Event, Prefill, Started
 
 
 class ProgressLine:
-    """It vanishes when cleared, and off a terminal it never appears."""
+    """The line vanishes when it is cleared. It never appears unless stderr is a terminal."""
 
     def __init__(self, description: str) -> None:
         self._bar = None

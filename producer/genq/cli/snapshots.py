@@ -16,7 +16,8 @@ async def of_job(client: AsyncClient, job_id: str) -> Snapshot:
     status = await client.handle(job_id).status()  # Before the log, so that a job that has ended has its ending.
     queue, log = await read_so_far(client.store, job_id)
     model, priority = layout.parse_queue_name(queue)
-    started, written = last_start(log), len(sampled_ids(log))
+    started = last_start(log)
+    written = len(sampled_ids(log))
     read = next((event.done for event in reversed(log) if isinstance(event, Prefill)), 0)
     end = log[-1] if status in ENDED and log and isinstance(log[-1], End) else None
     is_waiting = status in ("queued", "scheduled")  # The worker that began it may have died.

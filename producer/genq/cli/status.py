@@ -22,7 +22,7 @@ from genq_protocol import RedisUnavailable
 def status(
     job_id: Annotated[str | None, typer.Argument(metavar="ID", help="A job. Default: the whole fleet.")] = None,
     redis_url: RedisUrl = None,
-    # It has no variable: a job often waits because the workers have another name, and those must show.
+    # GENQ_MODEL is not read. A job often waits because the workers serve another name, so they must not be hidden.
     model: Annotated[str | None, typer.Option(help="Show only this model's queues and workers.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep looking, until Ctrl-C or the job's end.")] = False,
     interval: Annotated[float, typer.Option(min=0.05, help="Seconds between looks.")] = 1,
@@ -30,24 +30,26 @@ def status(
 ) -> None:
     """Show a job, or the queues and workers."""
 
-    async def report(display: Callable[[Snapshot], None]) -> None:
+    async def show_snapshots(display: Callable[[Snapshot], None]) -> None:
         async with AsyncClient(endpoint_of(redis_url)) as client:
             look = partial(snapshots.of_fleet, client, model)
             if job_id is not None:
                 look = partial(snapshots.of_job, client, job_id)
-            display(snapshot := await look())
+            snapshot = await look()
+            display(snapshot)
             while watch and snapshot.get("status") not in snapshots.ENDED:
-                display(snapshot := await _look_again(look, interval))
+                snapshot = await _look_again(look, interval)
+                display(snapshot)
 
     if as_json:
-        asyncio.run(report(show_json))
+        asyncio.run(show_snapshots(show_json))
     else:
         with _tables(of_job=job_id is not None, watch=watch) as display:
-            asyncio.run(report(display))
+            asyncio.run(show_snapshots(display))
 
 
 async def _look_again(look: Callable[[], Awaitable[Snapshot]], interval: float) -> Snapshot:
-    """A watch sits out an outage, and says so once."""
+    """During an outage, print one note and keep trying at the user's interval."""
     said = False
     while True:
         await asyncio.sleep(interval)

@@ -11,7 +11,7 @@ from genq.openai_api import ApiError
 
 
 class Guard:
-    """With a key, lets in whoever has it. With none, lets in the programs of this machine, but not its web pages."""
+    """If there is an API key, callers must send it. If not, only local programs may call, and web pages may not."""
 
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
         self._app = app
@@ -40,7 +40,7 @@ def _check_key(headers: Headers, digest: bytes) -> None:
 
 
 def _check_local(headers: Headers) -> None:
-    """A browser sends Origin for another site's page, and that site's own Host if its DNS points here."""
+    """A web page gives itself away by its Origin header, or by its Host header if its site's DNS points here."""
     host = headers.get("host", "").lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     if "origin" in headers or not is_loopback(name):

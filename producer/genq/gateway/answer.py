@@ -14,7 +14,7 @@ from genq import AsyncJob
 from genq.following import stream_events
 from genq.gateway.jobs import Jobs
 from genq.gateway.replies import failure, gateway_stopping
-from genq.gateway.request_body import Room
+from genq.gateway.request_body import Reservation
 from genq.gateway.tasks import all_of, first_of
 from genq.gateway.whole import gather_response
 from genq.gateway.writer import Writer
@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 class Answer(Response):
     """Starlette's own responses choose a status before they start, and only its streams notice a disconnect."""
 
-    def __init__(self, call: Call, room: Room, jobs: Jobs, store: Store, keep_alive: float) -> None:
+    def __init__(self, call: Call, reservation: Reservation, jobs: Jobs, store: Store, keep_alive: float) -> None:
         self._call = call
-        self._room = room
+        self._reservation = reservation
         self._jobs = jobs
         self._store = store
         self._keep_alive = keep_alive
@@ -48,17 +48,17 @@ class Answer(Response):
         except Exception as error:
             outcome = await self._fail(writer, self._call.reworded(error))
         finally:
-            if self._room.body:  # The rest is given back by the submit, which may outlast the call.
-                self._room.body.release()
+            if self._reservation.body:  # The parsed share is released when the submit ends, which may be later.
+                self._reservation.body.release()
         log.info("%s %s after %.2f s", self._job_id, outcome, time.monotonic() - began)
 
     def _running(self) -> AbstractAsyncContextManager[list[AsyncJob]]:
-        return self._jobs.running(self._call, self._job_id, name=self._id, on_submitted=self._make_room)
+        return self._jobs.running(self._call, self._job_id, name=self._id, on_submitted=self._release_input)
 
-    def _make_room(self) -> None:
+    def _release_input(self) -> None:
         """A call may wait long for a worker. Redis has its input by now, so the gateway need not keep it."""
-        if self._room.body:
-            self._room.shrink(self._call.drop_input())
+        if self._reservation.body:
+            self._reservation.shrink(self._call.drop_input())
 
     async def _whole(self, writer: Writer) -> str:
         async with self._running() as jobs:

@@ -20,7 +20,7 @@ from genq.gateway.answer import Answer
 from genq.gateway.catalog import Catalog
 from genq.gateway.jobs import Jobs
 from genq.gateway.replies import Reply, failure, gateway_stopping
-from genq.gateway.request_body import BodyReader, Room
+from genq.gateway.request_body import BodyReader, Reservation
 from genq.gateway.settings import GatewaySettings
 from genq.openai_api import CHAT, COMPLETIONS, ApiError
 from genq_protocol.store import Endpoint
@@ -63,16 +63,16 @@ class _Api:
             await self._jobs.settle()
 
     async def generate(self, url: str, request: Request) -> Response:
-        room = Room()
+        reservation = Reservation()
         try:
-            call = await self._reader.read_call(url, request, room)
+            call = await self._reader.read_call(url, request, reservation)
             await self._catalog.check(call.model)
         except BaseException as error:
-            room.shrink(0)
+            reservation.shrink(0)
             if isinstance(error, asyncio.CancelledError):  # Only the server does this, when its grace is over.
                 return failure(gateway_stopping())
             raise
-        return Answer(call, room, self._jobs, self._client.store, self._settings.keep_alive)
+        return Answer(call, reservation, self._jobs, self._client.store, self._settings.keep_alive)
 
     async def cancel(self, request: Request) -> Response:
         name = request.path_params["id"]
@@ -82,14 +82,15 @@ class _Api:
         return Reply({"object": "list", "data": list(map(_model_entry, await self._catalog.names()))})
 
     async def get_model(self, request: Request) -> Response:
-        await self._catalog.check(name := request.path_params["name"])
+        name = request.path_params["name"]
+        await self._catalog.check(name)
         return Reply(_model_entry(name))
 
     async def is_alive(self, _request: Request) -> Response:
         return PlainTextResponse("alive\n")
 
     async def is_ready(self, _request: Request) -> Response:
-        """It needs no worker: a fleet at zero is woken by the jobs that come through here."""
+        """The gateway is ready even with no worker, because its jobs are what makes an autoscaler start one."""
         try:
             await self._catalog.names()
         except RedisUnavailable:  # Its message names the server, and this caller has shown no key.
@@ -105,7 +106,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)
     if isinstance(error, HTTPException):
-        asked, served = f"{request.method} {request.scope['path']}", f"{CHAT}, {COMPLETIONS} and /v1/models"
+        asked = f"{request.method} {request.scope['path']}"
+        served = f"{CHAT}, {COMPLETIONS} and /v1/models"
         reply = failure(ApiError(error.status_code, f"{error.detail}: {asked}. genq serves {served}."))
         reply.headers.update(error.headers or {})
         return reply

@@ -1,4 +1,4 @@
-"""Bounds the memory that calls take together, by making them wait for their turn."""
+"""Bounds the memory that calls take together, by making a call wait until enough is free."""
 
 import asyncio
 

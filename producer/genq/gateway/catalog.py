@@ -2,15 +2,15 @@
 
 import asyncio
 
-from genq import inspecting
 from genq.openai_api import ApiError
+from genq.operations import inspecting
 from genq_protocol.store import Store
 
 
 class Catalog:
-    """Calls that arrive together share one question to Redis.
+    """Calls that arrive together share one lookup in Redis.
 
-    No answer is kept for later, so the first call of an outage is refused at once, before it tries to queue its jobs.
+    Nothing is cached, so during an outage a call is refused at once, before it tries to queue its jobs.
     """
 
     def __init__(self, store: Store, configured: set[str]) -> None:
@@ -34,4 +34,4 @@ class Catalog:
     async def _look_up(self) -> set[str]:
         if self._lookup is None or self._lookup.done():
             self._lookup = asyncio.create_task(inspecting.served_models(self._store))
-        return self._configured | await asyncio.shield(self._lookup)  # One caller that leaves must not end it.
+        return self._configured | await asyncio.shield(self._lookup)  # A caller that leaves must not cancel it.

@@ -5,14 +5,15 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from genq import AsyncClient, AsyncJob, JobNotFound, RedisUnavailable, cancelling, inspecting
+from genq import AsyncClient, AsyncJob, JobNotFound, RedisUnavailable
 from genq.openai_api import Call
+from genq.operations import cancelling, inspecting
 from genq_protocol.store.retries import retry_through_outage
 
-# Nobody can fetch a result later. This is for a reader that is slow, or is sitting out an outage.
+# A caller cannot fetch a result later, so it is kept only long enough for a slow reader or an outage.
 RESULT_TTL = 300
 _LARGE_BYTES = 2**17
-_LAST_OUTAGE = 3  # Seconds that a gateway which is stopping waits for Redis to come back.
+_SHUTDOWN_PATIENCE = 3  # Seconds that a gateway which is stopping waits for Redis to come back.
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 class Jobs:
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
-        self._keepers: set[asyncio.Task[None]] = set()
+        self._cleanups: set[asyncio.Task[None]] = set()
         self._to_cancel: list[str] = []
         self._cancelling = asyncio.Lock()
 
@@ -36,9 +37,9 @@ class Jobs:
         submit = asyncio.create_task(submit_many(named))
         submit.add_done_callback(lambda _: on_submitted())
         unwanted = asyncio.get_running_loop().create_future()
-        keeper = asyncio.create_task(self._keep(submit, unwanted))
-        self._keepers.add(keeper)
-        keeper.add_done_callback(self._keepers.discard)
+        cleanup = asyncio.create_task(self._clean_up(submit, unwanted))
+        self._cleanups.add(cleanup)
+        cleanup.add_done_callback(self._cleanups.discard)
         try:
             yield await asyncio.shield(submit)
             ids = []
@@ -53,14 +54,14 @@ class Jobs:
         return any(await cancelling.cancel(self._client.store, ids, delete=False))
 
     async def settle(self) -> None:
-        """Wait for the jobs of calls that have gone to be cancelled, for as long as Redis answers."""
+        """Wait until the jobs of abandoned calls have been cancelled. Give up if Redis stops answering."""
         with suppress(RedisUnavailable):
-            while self._keepers:
-                await asyncio.wait(self._keepers, timeout=_LAST_OUTAGE)
-                if self._keepers:  # Thousands of calls take a while to end. Only an outage is a reason to give up.
+            while self._cleanups:
+                await asyncio.wait(self._cleanups, timeout=_SHUTDOWN_PATIENCE)
+                if self._cleanups:  # Thousands of calls take a while to end. Only an outage is a reason to give up.
                     await self._client.store.run("status", ids=[])
 
-    async def _keep(self, submit: asyncio.Task[list[AsyncJob]], unwanted: asyncio.Future[list[str]]) -> None:
+    async def _clean_up(self, submit: asyncio.Task[list[AsyncJob]], unwanted: asyncio.Future[list[str]]) -> None:
         # A cancel must not overtake the submit. One that failed may still have queued some of the jobs.
         await asyncio.gather(submit, return_exceptions=True)
         if ids := await unwanted:

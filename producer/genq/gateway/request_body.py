@@ -10,12 +10,12 @@ from pydantic_core import from_json
 from starlette.requests import Request
 
 from genq.gateway.budget import Budget, Share
-from genq.json_size import TooManyValues, leading_fields, measure_json
 from genq.openai_api import ApiError, Call, parse_call
 from genq.openai_api.errors import invalid
+from genq.sizes.json_size import TooManyValues, leading_fields, measure_json
 from genq_protocol.limits import MAX_REQUEST_BYTES
 
-# A body of up to this size is too small to pass a limit. It is parsed on the event loop, and waits for no other.
+# A body of up to this size cannot exceed any limit. It is parsed on the event loop, and needs no reservation.
 _SMALL_BYTES = 2**17
 _MOST_BODY_BYTES = 2 * MAX_REQUEST_BYTES
 _MOST_PARSED_BYTES = 2**28
@@ -26,14 +26,14 @@ _PARSER = ThreadPoolExecutor(1, "genq-gateway-parser")
 
 
 @dataclass
-class Room:
+class Reservation:
     """What one call holds of the gateway's memory. A small call holds nothing."""
 
     body: Share | None = None
     parsed: Share | None = None
 
     def shrink(self, body_bytes: int) -> None:
-        """Give back all but the room for so much of the body."""
+        """Release the parsed share, and all but `body_bytes` of the body's share."""
         if self.body:
             self.body.shrink(body_bytes)
         if self.parsed:
@@ -43,7 +43,7 @@ class Room:
 class BodyReader:
     """A large body that finds no room waits in its socket, which slows its sender.
 
-    Parsed bodies have a budget of their own. They take far more memory, but no slow sender can prolong their stay.
+    Parsed bodies have a budget of their own. They take far more memory, but a slow sender cannot make them hold it.
     """
 
     def __init__(self, default_model: str | None) -> None:
@@ -51,19 +51,19 @@ class BodyReader:
         self._bodies = Budget(_MOST_BODY_BYTES)
         self._parsed = Budget(_MOST_PARSED_BYTES)
 
-    async def read_call(self, url: str, request: Request, room: Room) -> Call:
-        """The caller must give back what this puts in `room`, even if it raises."""
-        body = await self._read_body(request, room)
-        if not room.body:
+    async def read_call(self, url: str, request: Request, reservation: Reservation) -> Call:
+        """The caller must give back what this puts in `reservation`, even if it raises."""
+        body = await self._read_body(request, reservation)
+        if not reservation.body:
             return parse_call(url, _parse_json(body.getvalue()), model=self._default_model)
-        room.body.shrink(body.tell())
-        room.parsed = await self._parsed.take(body.tell() * _PARSED_GROWTH)
+        reservation.body.shrink(body.tell())
+        reservation.parsed = await self._parsed.take(body.tell() * _PARSED_GROWTH)
         parsed = await asyncio.get_running_loop().run_in_executor(_PARSER, _parse_large, url, body, self._default_model)
         if isinstance(parsed, ApiError):
             raise parsed
         return parsed
 
-    async def _read_body(self, request: Request, room: Room) -> io.BytesIO:
+    async def _read_body(self, request: Request, reservation: Reservation) -> io.BytesIO:
         """Starlette's own limit answers in plain text, which clients cannot read."""
         most_bytes = int(request.headers.get("content-length", MAX_REQUEST_BYTES))
         _check_length(most_bytes)
@@ -72,8 +72,8 @@ class BodyReader:
         async for part in parts:
             body.write(part)
             if body.tell() > _SMALL_BYTES:
-                # With room for all of it from the start, half-read bodies cannot wait for each other.
-                room.body = await self._bodies.take(most_bytes)
+                # Reserving the whole length at once keeps two half-read bodies from deadlocking.
+                reservation.body = await self._bodies.take(most_bytes)
                 await _read_rest(parts, body)
                 break
         return body

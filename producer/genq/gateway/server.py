@@ -43,5 +43,5 @@ def _allow_many_connections() -> None:
     import resource
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS reports no limit, but refuses to set none.
+    with suppress(ValueError, OSError):  # macOS reports an unlimited maximum, but refuses to apply it.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -24,7 +24,7 @@ class GatewaySettings:
 
 
 def is_loopback(host: str) -> bool:
-    """No name is looked up: whoever owns one chooses its address."""
+    """Names are not resolved, because a name's owner could point it at any address."""
     try:
         return host == "localhost" or ip_address(host).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""Runs coroutines side by side. None outlives the call, and an error comes out as itself."""
+"""Runs coroutines side by side. All have ended on return, and an error is raised as itself, not in a group."""
 
 import asyncio
 from collections.abc import Coroutine, Iterable

@@ -28,7 +28,7 @@ class Writer:
         self.has_begun = False
         self._send = send
         self._id_header = (b"x-request-id", response_id.encode())
-        self._turn = asyncio.Lock()
+        self._writing = asyncio.Lock()
         # A task may be cancelled halfway through a large event. The next write sends the rest first.
         self._unsent: deque[bytes] = deque()
         self._is_quiet = True
@@ -56,7 +56,7 @@ class Writer:
             self._is_quiet = True
 
     async def _stream(self, fragments: Iterator[bytes], is_last: bool = False) -> None:
-        async with self._turn:
+        async with self._writing:
             slices = await in_slices(fragments)
             if not self.has_begun:
                 await self._begin(200, _STREAM_HEADERS)

@@ -47,7 +47,9 @@ class _ResponseFormat(_JsonSchema):
         shape = holder.shape
         if self.type == "json_schema" and shape is None and not holder.is_only_a_name:
             raise invalid("response_format", "the type json_schema needs json_schema.schema")
-        return None if self.type == "text" else {"type": "object"} if shape is None else shape
+        if self.type == "text":
+            return None
+        return {"type": "object"} if shape is None else shape
 
 
 class Body(BaseModel):

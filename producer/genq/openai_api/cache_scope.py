@@ -10,9 +10,9 @@ _DERIVED = "genq:"
 
 
 def cache_scope(body: Body) -> str | None:
-    """None is the cache that is shared by all who name nobody."""
+    """None stands for the cache that is shared by all the calls that name no user or scope."""
     if body.cache_scope and body.cache_scope.startswith(_DERIVED):
-        return _derive("scope", [body.cache_scope])  # So that no scope that is given can equal a user's.
+        return _derive("scope", [body.cache_scope])  # Otherwise it could equal a scope derived from a user.
     if body.cache_scope is not None:
         return body.cache_scope
     # Some applications put their own name in one of the two fields, so both count.

@@ -6,14 +6,14 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from genq.json_size import measure_json
 from genq.openai_api.bodies import ChatBody, CompletionBody
 from genq.openai_api.cache_scope import cache_scope
 from genq.openai_api.errors import ApiError, invalid
 from genq.openai_api.messages import read_messages, read_tools
 from genq.openai_api.settings import for_sample, read_sampling
 from genq.openai_api.wording import body_error, job_error, sent_fields
-from genq.request_size import find_excess
+from genq.sizes.json_size import measure_json
+from genq.sizes.request_size import find_excess
 from genq_protocol import JobFailed, Request, Sampling
 from genq_protocol.limits import MAX_REQUEST_BYTES
 
@@ -34,7 +34,7 @@ class Call:
     model: str
     requests: list[Request]
     sent: frozenset[str]  # The names of the body's fields.
-    size: int  # Of all its requests together, as JSON.
+    size: int  # The bytes of all its requests together, as JSON.
 
     @property
     def is_chat(self) -> bool:
@@ -155,7 +155,7 @@ def _completions(body: CompletionBody, shared: dict[str, Any], sampling: Samplin
 
 
 def _with_prompt(shared: dict[str, Any], prompt: object, place: str) -> Request:
-    """`place` is where the body has this prompt. `Request` knows of one prompt only, so its errors cannot say."""
+    """`place` is this prompt's path in the body. Errors give it, since `Request` cannot say which prompt is wrong."""
     try:
         return Request.model_validate(shared | {"prompt": prompt})
     except ValidationError as error:

@@ -27,12 +27,12 @@ class Chunker:
         if call.body.stream_options.include_usage:
             self._envelope["usage"] = None
         self._choices = [_ChatChoice(call) if call.is_chat else _TextChoice(call, each) for each in call.requests]
-        self._owes_roles = call.is_chat
+        self._roles_pending = call.is_chat
         self._started: set[int] = set()
         self._usages = [Usage()] * len(call.requests)
 
     def chunks(self, index: int, event: Event) -> list[Json]:
-        """What the event of one choice's job adds. Raises if it says that the job failed.
+        """The chunks for one event of the job of choice `index`. Raises if the event says that the job failed.
 
         The chunks' arrays of log-probabilities are iterators.
         """
@@ -43,8 +43,9 @@ class Chunker:
             check_ran(event.finish_reason, has_started=index in self._started)
             self._usages[index] = event.usage
         chunks = [self._chunk(index, part) for part in self._choices[index].parts(event)]
-        if chunks and self._owes_roles:  # OpenAI's SDK needs to meet the choices in order, whichever writes first.
-            self._owes_roles = False
+        # OpenAI's SDK must first see the choices in order, so all their roles go before any choice's text.
+        if chunks and self._roles_pending:
+            self._roles_pending = False
             role = {"delta": {"role": "assistant", "content": ""}}
             return [self._chunk(each, role) for each in range(len(self._choices))] + chunks
         return chunks
@@ -85,7 +86,7 @@ class _TextChoice:
         self._request = request
         self._echoes = call.echoes
         self._scored = HeldScores()
-        self._offset: int | None = None  # Of the next token, once the prompt has been read.
+        self._offset: int | None = None  # Where the next token's text starts. None until the prefill is over.
 
     def parts(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Prefill):

@@ -62,7 +62,11 @@ def offsets_in(text: str, entries: Scores) -> Iterator[int]:
     for entry in entries:
         found = text.find(entry.text, end, end + unmatched + len(entry.text))
         yield max(found, end)
-        end, unmatched = (end, unmatched + len(entry.text)) if found < 0 else (found + len(entry.text), 0)
+        if found < 0:
+            unmatched += len(entry.text)
+        else:
+            end = found + len(entry.text)
+            unmatched = 0
 
 
 def _chat_entry(entry: Logprob) -> dict[str, Any]:
@@ -76,7 +80,7 @@ def _chat_token(text: str, raw_bytes: list[int] | None, logprob: float | None) -
 
 
 def _likeliest(entry: Logprob | _HeldLogprob) -> dict[str, float] | None:
-    """The token itself is always among them. Of two with one text, the likelier is kept."""
+    """The top scores by text, always including the chosen token's. If two tokens share a text, the likelier wins."""
     if entry.logprob is None:
         return None
     scores: dict[str, float] = {}

@@ -39,7 +39,8 @@ def is_scored(call: Call) -> bool:
 
 
 def envelope(call: Call, response_id: str, streamed: bool) -> dict[str, Any]:
-    kind = "text_completion" if not call.is_chat else "chat.completion.chunk" if streamed else "chat.completion"
+    chat_kind = "chat.completion.chunk" if streamed else "chat.completion"
+    kind = chat_kind if call.is_chat else "text_completion"
     return {"id": response_id, "object": kind, "created": int(time.time()), "model": call.model}
 
 

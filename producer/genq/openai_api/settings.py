@@ -8,7 +8,7 @@ from genq.openai_api.errors import ApiError, invalid
 from genq_protocol import Sampling
 
 _COMPLETION_TOKENS = 16
-# llama.cpp takes a value under the first number as the second.
+# Each field has a floor and a replacement. As in llama.cpp, a value below the floor is replaced.
 _FLOORS = {"dry_base": (1, None), "dry_multiplier": (0, 0), "dynatemp_range": (0, 0), "min_p": (0, 0)}
 
 
@@ -36,7 +36,7 @@ def read_sampling(body: ChatBody | CompletionBody, passed_on: dict[str, Any]) ->
 
 
 def for_sample(sampling: Sampling, index: int) -> Sampling:
-    """Each of `n` samples has a seed of its own. Adding the index would repeat the next seed's samples."""
+    """Each of `n` samples gets its own seed, by hashing. With `seed + index`, nearby seeds would share samples."""
     if index == 0 or sampling.seed in (None, -1):
         return sampling
     digest = blake2b(f"{sampling.seed} {index}".encode(), digest_size=6).digest()

@@ -79,7 +79,7 @@ def sent_fields(given: dict[str, Any]) -> frozenset[str]:
 
 
 def _overflow_words(message: str) -> str:
-    """Clients know an overflow by OpenAI's words: LiteLLM by the first clause, and LangChain's streams by the last."""
+    """Clients detect an overflow by OpenAI's wording. LiteLLM looks for the first clause, and LangChain the last."""
     size = re.search(r"holds (\d+)", message)
     limit = f"{size[1]} tokens" if size else "too small"
     return f"This model's maximum context length is {limit}, and the input exceeds the context window. "

@@ -4,8 +4,9 @@ import hashlib
 import json
 from typing import Any
 
-# Of a prompt that is not a chat, in characters or token ids. A shorter one has no key: its cache saves little.
-_TEXT_START, _IDS_START = 512, 128
+# A prompt that is not a chat is keyed by its start. A shorter prompt has no key, since its cache would save little.
+_TEXT_START = 512  # Characters.
+_IDS_START = 128  # Token ids.
 
 
 def affinity_key(written: dict[str, Any]) -> str | None:
@@ -16,6 +17,8 @@ def affinity_key(written: dict[str, Any]) -> str | None:
         start = messages[: asked + 1]
     else:
         length = _TEXT_START if isinstance(written["prompt"], str) else _IDS_START
-        if len(start := written["prompt"][:length]) < length:
+        start = written["prompt"][:length]
+        if len(start) < length:
             return None
-    return hashlib.sha256(json.dumps([written["model"], written.get("cache_scope"), start]).encode()).hexdigest()[:12]
+    identity = json.dumps([written["model"], written.get("cache_scope"), start])
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]

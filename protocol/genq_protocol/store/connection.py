@@ -22,7 +22,7 @@ class Silence(RedisError):
 
 
 class _Parser(DefaultParser):  # type: ignore[misc, valid-type]
-    """Reports each piece of a reply as it arrives."""
+    """Tells the silence timer of each piece of a reply as it arrives."""
 
     def __init__(self, timer: SilenceTimer, socket_read_size: int) -> None:
         super().__init__(socket_read_size)
@@ -97,7 +97,8 @@ class Connection:
     async def send(self, *command: str | bytes | int) -> None:
         packed = self._redis.pack_command(*map(_view_if_large, command))
         has_many_pieces = sum(map(len, packed)) > _PIECE_BYTES
-        for piece in _in_pieces(packed) if has_many_pieces else [b"".join(packed)]:
+        pieces = _in_pieces(packed) if has_many_pieces else [b"".join(packed)]
+        for piece in pieces:
             if not self.is_open:  # redis-py would quietly open another.
                 raise ConnectionResetError("The connection was closed.")
             await self._redis.send_packed_command(piece, check_health=False)
@@ -147,5 +148,5 @@ def _in_pieces(parts: list[bytes]) -> Iterator[bytes]:
 
 def _limit_unsent_bytes(sock: socket.socket) -> None:
     """Otherwise the kernel takes megabytes at once, and we cannot see them leave."""
-    with suppress(AttributeError, OSError):  # Not on Windows, nor on a unix socket, whose buffer is small.
+    with suppress(AttributeError, OSError):  # Windows lacks the option. So does a unix socket, whose buffer is small.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * _PIECE_BYTES)

@@ -5,17 +5,17 @@ from redis.exceptions import MasterDownError
 
 from genq_protocol.errors import RedisRefused, RedisUnavailable
 
-# Replies that stop by themselves: during a slow script, during a change of role, and until a new primary has replicas.
-_PASSING = ("BUSY ", "UNBLOCKED ", "NOREPLICAS ")
+# These errors clear by themselves. They come during a slow script or a failover, and until a new primary has replicas.
+_TRANSIENT = ("BUSY ", "UNBLOCKED ", "NOREPLICAS ")
 
 
 def is_from_replica(error: Exception) -> bool:
-    """Such a call changed nothing. Redis 6 wraps the error of a script in one of its own."""
+    """Whether a replica refused the call, which then changed nothing. Redis 6 wraps a script's error in its own."""
     return isinstance(error, ReadOnlyError | MasterDownError) or "read only replica" in str(error)
 
 
 def explain(error: Exception, label: str, ever_reached: bool) -> RedisUnavailable:
-    """`RedisRefused` if asking again would not help. Anything else is an outage, which callers may sit out."""
+    """`RedisRefused` if asking again would not help. Anything else is an outage, which callers may retry."""
     # A server that does not know a command quotes its arguments, and those of AUTH are the password.
     reason = str(error).partition(", with args beginning with")[0]
     if isinstance(error, OutOfMemoryError) or "OOM command not allowed" in reason:
@@ -28,7 +28,7 @@ def explain(error: Exception, label: str, ever_reached: bool) -> RedisUnavailabl
         return RedisRefused(f"Redis at {label} is a read-only replica. Use its primary.")
     if isinstance(error, AuthenticationError):
         reason += " The URL takes them as redis://user:password@host."
-    is_passing = any(code in reason for code in _PASSING)
-    if isinstance(error, ResponseError | AuthenticationError) and not is_passing:
+    is_transient = any(code in reason for code in _TRANSIENT)
+    if isinstance(error, ResponseError | AuthenticationError) and not is_transient:
         return RedisRefused(f"Redis at {label} refused the call: {reason}")
     return RedisUnavailable(f"Redis at {label} is unavailable: {reason}")

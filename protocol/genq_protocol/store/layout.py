@@ -23,7 +23,7 @@ from rq.worker_registration import WORKERS_BY_QUEUE_KEY
 
 from genq_protocol.priorities import Priority
 
-FORMAT = 2  # The newest that this genq reads.
+FORMAT = 2  # The newest stored format that this genq reads.
 QUEUE_PREFIX = "genq:"
 
 # Whole keys, and prefixes that take a job id, a queue name, a worker name or a group.

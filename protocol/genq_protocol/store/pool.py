@@ -1,4 +1,4 @@
-"""A few connections that calls take turns at."""
+"""A few connections that all calls share."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,17 +21,17 @@ class Pool:
     def __init__(self, endpoint: Endpoint, on_broken: Callable[[], None]) -> None:
         self._on_broken = on_broken
         self._idle = [Connection(endpoint) for _ in range(_SIZE)]
-        self._turns = asyncio.Semaphore(_SIZE)
-        self._trusted: set[Connection] = set()  # Those that have been opened since the last fault.
+        self._free_connections = asyncio.Semaphore(_SIZE)
+        self._trusted: set[Connection] = set()  # The connections that were opened since the last fault.
         self._outage: Exception | None = None  # Why a new connection failed, until some call succeeds.
         self.database = self._idle[0].database
 
     async def run(self, call: Call) -> Any:
-        """Waits for its turn with no time limit, since a long line says nothing about Redis."""
+        """Waits for a free connection with no time limit, since a long wait does not mean that Redis is down."""
         earlier_outage = self._outage
-        async with self._turns:
+        async with self._free_connections:
             if self._outage and self._outage is not earlier_outage:
-                # Redis was found to be away while this call waited. The line must not spend a timeout on each call.
+                # Another call found Redis down while this one waited. Waiting calls must not each take a timeout.
                 raise self._outage.with_traceback(None)
             connection = self._take()
             try:
@@ -50,7 +50,7 @@ class Pool:
             await connection.close()
 
     def _take(self) -> Connection:
-        """The open ones go in rotation, so that one which leads to a demoted primary is soon found out."""
+        """Open connections are used in rotation, so that one which leads to a demoted primary is soon noticed."""
         connection = next((each for each in self._idle if each.is_open), self._idle[0])
         self._idle.remove(connection)
         return connection

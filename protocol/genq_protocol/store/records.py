@@ -52,7 +52,8 @@ def job_fields(job_id: str, model: str, request: Request) -> dict[str, Any]:
         failure_ttl=math.ceil(request.result_ttl),
         connection=_UNUSED,
     )
-    job.serializer = JSONSerializer  # As an argument it is checked against a protocol, which is a sixth of a submit.
+    # `Job.create` would check the serializer against a protocol, which takes a sixth of a submit's time.
+    job.serializer = JSONSerializer
     ours = {
         "genq_format": _lowest_format(request),
         "genq_digest": hashlib.sha256(canonical).hexdigest()[:32],
@@ -94,7 +95,7 @@ def read_request(data: bytes) -> Request:
 
 
 def failure_fields(failure: JobFailed, worker: str) -> list[str]:
-    """An entry of RQ's result stream, as names and values in turn."""
+    """An entry of RQ's result stream, as alternating names and values."""
     return _outcome_fields(RqResult.Type.FAILED, worker, f"{failure.code}: {failure.message}")
 
 
@@ -118,7 +119,10 @@ def _outcome_fields(kind: RqResult.Type, worker: str, failure: str | None = None
 
 
 def _lowest_format(request: Request) -> int:
-    """Workers of an earlier format leave a later one's jobs alone, so a fleet can be upgraded one worker at a time."""
+    """The oldest format that can hold the request.
+
+    A worker leaves jobs of a newer format alone, so a fleet can be upgraded one worker at a time.
+    """
     messages = as_chat(request.messages) + as_chat(request.sampling.negative_prompt)
     calls = (call for message in messages for call in message.tool_calls or ())
     needs_format_2 = (

@@ -33,7 +33,7 @@ class SilenceTimer:
         self._unanswered_bytes = 0
 
     def note_sent(self, size: int) -> None:
-        """Only for the pieces of a large call. Even a dead connection accepts a small one."""
+        """Call this only for the pieces of a large call. Even a dead connection accepts a small call."""
         self._silent_seconds = 0.0
         self._unanswered_bytes += size
 

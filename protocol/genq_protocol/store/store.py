@@ -66,7 +66,7 @@ class Store:
         await self.subscriptions.close()
         await asyncio.gather(*self._in_flight, return_exceptions=True)
         await self._pool.drop_connections()
-        await asyncio.sleep(0)  # The loop closes the sockets on its next turn.
+        await asyncio.sleep(0)  # The loop closes the sockets on its next iteration.
 
     def _resubscribe(self) -> None:
         self.subscriptions.reconnect()
@@ -74,4 +74,4 @@ class Store:
     def _settled(self, command: asyncio.Task[Any]) -> None:
         self._in_flight.discard(command)
         if not command.cancelled():
-            command.exception()  # Its caller may have gone.
+            command.exception()  # Its caller may have gone, and asyncio logs an error that nobody has read.

@@ -19,7 +19,7 @@ _PING_INTERVAL = 1.0
 
 
 class Subscriptions:
-    """Pub/sub only hurries things along: it loses messages, so every listener also polls."""
+    """Pub/sub only cuts latency. It can lose messages, so every listener also polls."""
 
     def __init__(self, endpoint: Endpoint, on_silence: Callable[[], Awaitable[None]]) -> None:
         self._connection = Connection(endpoint)

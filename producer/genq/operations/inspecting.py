@@ -38,7 +38,7 @@ def parse_status(rq_status: bytes) -> Status | None:
 
 
 def in_slices(ids: Sequence[str]) -> Iterator[Sequence[str]]:
-    """Redis serves nobody else while a script runs, so one call takes only so many."""
+    """Redis serves nobody else while a script runs, so the ids are sent a few at a time."""
     return (ids[start : start + _IDS_PER_CALL] for start in range(0, len(ids), _IDS_PER_CALL))
 
 
@@ -47,7 +47,7 @@ async def read_statuses(store: Store, ids: Sequence[str]) -> list[Status | None]
 
 
 async def list_group(store: Store, group: str) -> list[str]:
-    """Ids, in the order that they were submitted."""
+    """The ids of a group's jobs, in the order that they were submitted."""
     if not isinstance(group, str):
         raise ValueError("group: give the group's name")
     members: set[tuple[bytes, bytes]] = set()
@@ -67,7 +67,7 @@ async def list_workers(store: Store) -> list[WorkerInfo]:
 
 
 async def served_models(store: Store) -> set[str]:
-    """Those that have, or have lately had, a worker. Submitting to a name does not put it here."""
+    """The models that have, or have recently had, a worker. Submitting a job for a model does not add it."""
     return {layout.parse_queue_name(name.decode(errors="replace"))[0] for name in await store.run("served")}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypedDict
 
-from genq.inspecting import list_workers
+from genq.operations.inspecting import list_workers
 from genq_protocol import JobConflict, Message, Priority, RedisUnavailable, Request, Sampling
 from genq_protocol.errors import RedisRefused
 from genq_protocol.request import ReasoningEffort
@@ -49,7 +49,7 @@ class _NewJob(NamedTuple):
     id: str
     data: bytes
     fields: dict[str, str]
-    is_named: bool  # By the caller. A random id has no conflicts.
+    is_named: bool  # Whether the caller chose the id. A random id cannot conflict with another.
 
 
 class Submitter:
@@ -64,14 +64,15 @@ class Submitter:
         for request in requests:
             jobs.append(await asyncio.to_thread(self._encode, request) if in_thread else self._encode(request))
             if len(jobs) % _BATCH_JOBS == 0:
-                await asyncio.sleep(0)  # Let this client's streams move.
+                await asyncio.sleep(0)  # Let this client's streams run meanwhile.
         digests: dict[str, str] = {}
         for job in jobs:
-            if digests.setdefault(job.id, job.fields["genq_digest"]) != job.fields["genq_digest"]:
+            digest = job.fields["genq_digest"]
+            if digests.setdefault(job.id, digest) != digest:
                 raise JobConflict(f"Two different requests have the job id {job.id}.")
 
         batches = list(_in_batches(jobs))
-        # A conflict anywhere must stop the first batch too.
+        # Nothing may be queued if any id conflicts, so the later batches are checked before the first is sent.
         for named in _in_batches([job for batch in batches[1:] for job in batch if job.is_named]):
             await self._send(named, check_only=True)
         unserved: set[str] = set()
@@ -93,9 +94,9 @@ class Submitter:
             raise ValueError("model: give a name to the client or the request, or set GENQ_MODEL")
         job_id = request.job_id or uuid.uuid4().hex
         fields = records.job_fields(job_id, model, request)
-        return _NewJob(
-            job_id, fields.pop("data"), {name: str(value) for name, value in fields.items()}, bool(request.job_id)
-        )
+        data = fields.pop("data")
+        as_text = {name: str(value) for name, value in fields.items()}
+        return _NewJob(job_id, data, as_text, is_named=bool(request.job_id))
 
     async def _send(self, batch: list[_NewJob], check_only: bool = False) -> list[str]:
         """Returns the models that nobody serves."""
@@ -114,7 +115,9 @@ class Submitter:
 
     def _gives_up(self, outage: Outage) -> bool:
         if isinstance(outage.error, RedisRefused):
-            if outage.failures > 1:  # A refusal tells the caller that nothing was queued, but an earlier try may have.
+            if (
+                outage.failures > 1
+            ):  # `RedisRefused` would say that nothing was queued, but an earlier try may have run.
                 raise RedisUnavailable(str(outage.error)) from None
             return True
         if self._store.closed:
@@ -148,4 +151,5 @@ def _in_batches(jobs: list[_NewJob]) -> Iterator[list[_NewJob]]:
         size += len(job.data)
         if end - start == _BATCH_JOBS or size >= _BATCH_BYTES or end == len(jobs):
             yield jobs[start:end]
-            start, size = end, 0
+            start = end
+            size = 0

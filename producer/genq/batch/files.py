@@ -1,4 +1,4 @@
-"""A batch's rows on their way from the input to the output, apart from the queue."""
+"""The file side of a batch: it gives the runner the rows that need jobs, and writes their answers."""
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import partial
 from itertools import starmap
 
 from genq.batch.lines import Line
-from genq.batch.output import Output
+from genq.batch.output import OutputFile
 from genq.batch.row_store import Entry, RowStore
 from genq.batch.rows import Json, Row, failure, read_row
 from genq.openai_api import ApiError
@@ -14,12 +14,12 @@ from genq_protocol import JobFailed, Priority
 
 
 @dataclass(frozen=True)
-class Sheet:
+class BatchFiles:
     row_store: RowStore
-    output: Output
+    output: OutputFile
     model: str | None
     priority: Priority
-    on_answer: Callable[[bool], None]  # Told whether it was an error.
+    on_answer: Callable[[bool], None]  # Called after each answer, with whether it was an error.
 
     def runnable(self, served: Container[str | None] | None) -> Iterator[Row]:
         """The rows that still need jobs. Those that are bad, or want a model not in `served`, get their errors."""
@@ -40,6 +40,7 @@ class Sheet:
                 hint = f"Without a model of its own, the row would run on {self.model!r}."
                 raise JobFailed("model_not_found", f"No worker serves the row's model, {model!r}. {hint}")
         except (ValueError, ApiError, JobFailed) as error:
-            self.fail(entry, error, line.is_openai if line.fields else self.row_store.has_openai_rows)
+            as_openai = line.is_openai if line.fields else self.row_store.has_openai_rows
+            self.fail(entry, error, as_openai)
             return None
         return row

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from genq.json_size import TooManyValues, measure_json
+from genq.sizes.json_size import TooManyValues, measure_json
 from genq_protocol.limits import MAX_CHAT_PARTS, MAX_TOOL_VALUES
 from genq_protocol.schema import has_more_values
 

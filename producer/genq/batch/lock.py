@@ -1,4 +1,4 @@
-"""A hidden file beside the output. It keeps other runs out, and outlives a killed one to name its jobs."""
+"""A hidden lock file beside the output. If a run is killed, the file stays and lets the next run find its jobs."""
 
 import fcntl
 import hashlib
@@ -12,7 +12,7 @@ from typing import BinaryIO
 from genq_protocol import GenqError
 
 
-class Claim:
+class OutputLock:
     """The file holds a random token for as long as Redis may hold jobs of this batch."""
 
     def __init__(self, output: Path, file: BinaryIO) -> None:
@@ -24,7 +24,10 @@ class Claim:
         return bool(self._token())
 
     def group(self) -> str:
-        """The token tells equal paths on two machines apart, and the path two copies of one folder."""
+        """The group of this batch's jobs, which is a hash of the token and the output's path.
+
+        The token differs between two machines that use the same path. The path differs between two copies of a folder.
+        """
         if not self.has_jobs:
             self._file.write(secrets.token_hex(16).encode())
             os.fsync(self._file.fileno())
@@ -39,7 +42,7 @@ class Claim:
 
 
 @contextmanager
-def claim_output(output: Path) -> Iterator[Claim]:
+def lock_output(output: Path) -> Iterator[OutputLock]:
     path = output.with_name(f".{output.name}.genq")
     with path.open("a+b", buffering=0) as file:
         try:
@@ -49,9 +52,9 @@ def claim_output(output: Path) -> Iterator[Claim]:
             is_ours = False
         if not is_ours:
             raise GenqError(f"Another genq batch is writing {output}.")
-        claim = Claim(output, file)
+        lock = OutputLock(output, file)
         try:
-            yield claim
+            yield lock
         finally:
-            if not claim.has_jobs:
+            if not lock.has_jobs:
                 path.unlink(missing_ok=True)

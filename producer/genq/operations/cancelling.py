@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from genq.inspecting import in_slices
+from genq.operations.inspecting import in_slices
 from genq_protocol.store import Store
 
 
@@ -14,7 +14,8 @@ async def cancel(store: Store, ids: Sequence[str], delete: bool) -> list[bool | 
         replies, queues = await store.run("cancel", ids=some, delete=delete)
         outcomes += replies
         unswept.update(queues)
-    for queue in unswept:  # One pass for all the jobs, where taking each out would be a pass of its own.
+    # Removing one id from a queue scans the whole queue, so all the cancelled ids are removed in one sweep.
+    for queue in unswept:
         kept = [0]
         while kept := await store.run("sweep", queue=queue.decode(), kept=kept[0]):
             pass

@@ -20,7 +20,7 @@ class JsonSize(NamedTuple):
 
 
 class TooManyValues(ValueError):
-    """The text's first `fitting_bytes` are within the limits."""
+    """A JSON text is past a limit. Its first `fitting_bytes` are within the limits."""
 
     def __init__(self, limit: str, fitting_bytes: int) -> None:
         super().__init__(f"it has more than {limit}")

@@ -1,0 +1,1 @@
+"""The client's one-off calls to Redis: submitting, cancelling and inspecting jobs."""
