@@ -28,7 +28,8 @@ def step_clock(monkeypatch):
 
 def claim_and_die(client, lease):
     offer = {"queue": f"genq:{MODEL}:normal", "jobs": 1, "cache_tokens": 99, "prefill_tokens": 99, "with_images": 0}
-    worker = {"worker": "dead", "execution": "dead-1", "fingerprint": "", "slots": 1, "suspect_at": 2, "can_try": True}
+    worker = {"worker": "dead", "execution": "dead-1", "fingerprint": "", "slots": 1, "suspect_at": 2}
+    worker["can_quarantine"] = True
     size = {"context": 99, "cache": 99}
     client._run(lambda client: client.store.run("claim", offers=[offer], lease=lease, size=size, **worker))
 

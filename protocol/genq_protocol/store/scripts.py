@@ -1,19 +1,40 @@
-"""Puts together the source of each Lua script."""
+"""Puts together the source of each Lua script.
+
+Redis has no `require`. Instead, a Lua file names the parts of lua/shared that it needs in a line such as
+"-- Uses: settle, fleet". Those parts, and the parts that they use, are put in front of it.
+"""
 
 import json
+import re
 from importlib.resources import files
 
 from genq_protocol.request import DEFAULT_RESULT_TTL
 from genq_protocol.store import layout
 
-# These come before every script but server.lua. Each may use what is defined in those before it.
-_SHARED = ("call", "job", "fleet", "upkeep", "affinity")
+_LUA = files(__package__) / "lua"
+_USES = re.compile(r"^-- Uses: (.+)$", re.MULTILINE)
 
 
 def source(script: str, channels: dict[str, str]) -> str:
-    lua = files(__package__) / "lua"
-    if script == "server":
-        return (lua / "server.lua").read_text()
+    own_source = (_LUA / f"{script}.lua").read_text()
+    parts: dict[str, str] = {}
+    _add_parts_used_by(own_source, parts)
+    if not parts:
+        return own_source
+    return _constants(channels) + "\n".join([*parts.values(), own_source])
+
+
+def _add_parts_used_by(lua: str, parts: dict[str, str]) -> None:
+    """Each part is added once, after the parts that it uses."""
+    uses = _USES.search(lua)
+    for name in uses[1].split(", ") if uses else ():
+        if name not in parts:
+            part = (_LUA / "shared" / f"{name}.lua").read_text()
+            _add_parts_used_by(part, parts)
+            parts[name] = part
+
+
+def _constants(channels: dict[str, str]) -> str:
     constants = {
         "KEY": _lua_table(layout.KEYS),
         "CHANNEL": _lua_table(channels),
@@ -21,9 +42,7 @@ def source(script: str, channels: dict[str, str]) -> str:
         "FORMAT": layout.FORMAT,
         "DEFAULT_TTL": DEFAULT_RESULT_TTL * 1000,
     }
-    header = "".join(f"local {name} = {value}\n" for name, value in constants.items())
-    parts = [*(lua / "shared" / f"{name}.lua" for name in _SHARED), lua / f"{script}.lua"]
-    return header + "\n".join(part.read_text() for part in parts)
+    return "".join(f"local {name} = {value}\n" for name, value in constants.items())
 
 
 def _lua_table(strings: dict[str, str]) -> str:

@@ -67,7 +67,7 @@ class Claimer:
             lease=settings.lease_ms,
             slots=engine.info.max_jobs,
             suspect_at=settings.suspect_at,
-            can_try=not self._active_jobs.preparing,
+            can_quarantine=not self._active_jobs.preparing,
             **describe_worker(settings, engine, self._session),
         )
         self._active_jobs.claims_made += 1

@@ -1,5 +1,6 @@
 -- Cancel jobs, and with `call.delete` remove them too.
 -- Returns {{for each: 1 if this call stopped it, 0 if something else had, -1 if it is unknown}, queues to sweep}.
+-- Uses: settle
 
 local function cancel(job)
     if job.ended then return 0 end

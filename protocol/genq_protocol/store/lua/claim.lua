@@ -6,10 +6,11 @@
 -- It has two stretches: 'foreign', the jobs at the front that only other workers can run, and 'postponed', which begins
 -- at the first job that this worker may take later. A call looks at the start of each stretch, and then skips to its
 -- entry in `offer.bookmarks`, which is where the last call stopped.
+-- Uses: settle, quarantine, fleet, affinity
 
 local LOOK_AHEAD = 500  -- Entries that one call will pass over or clear away.
-local COURTESY = 100  -- How long a new job is left for a less busy worker.
-local AFFINITY_WAIT = 40  -- And for the worker that has its prefix cached.
+local COURTESY = 100  -- Milliseconds for which a new job is left for a less busy worker.
+local AFFINITY_WAIT = 40  -- Milliseconds for which it is left for the worker that has its prefix cached.
 local INLINE_BYTES = 65536  -- A larger request is fetched by a call of its own, so that it delays no other job.
 
 if is_full or command('EXISTS', KEY.suspended) == 1 then return {0, {}, {}} end
@@ -17,7 +18,7 @@ if is_full or command('EXISTS', KEY.suspended) == 1 then return {0, {}, {}} end
 local running = command('SCARD', KEY.worker .. call.worker .. ':executions')
 local longest = math.min(call.size.context, call.size.cache)
 
--- How many more jobs would bring this worker level with the others, and which weights they have.
+-- Returns how many more jobs would make this worker as busy as the others, and the set of their weights' fingerprints.
 local function survey(queue)
     local jobs, slots, fingerprints = command('LLEN', KEY.queue .. queue), 0, {}
     for _, worker in ipairs(workers_of(queue)) do
@@ -43,18 +44,19 @@ local function needs_of(job)
     return {context = job.needs_context or estimate, cache = job.needs_cache or estimate}
 end
 
-local function take(job, is_suspect)
+-- Returns the fields of `Claim` in genq_worker/jobs/assignment.py.
+local function take(job)
     local execution = job.id .. ':' .. call.execution
     command('LREM', KEY.queue .. job.queue, 1, job.id)
     command('ZREM', KEY.deadlines, job.id)
     command('PERSIST', job.key)
     forget_served(job)
     set_status(job, 'started', 'started_at')
-    set(job, {execution = call.execution, claimed = now, role = is_suspect and 'next'})
+    set(job, {execution = call.execution, claimed = now, role = first_role(job)})
     if job.waits_until and shortfall(call.size, needs_of(job)) <= 0 then set(job, {waits_until = false}) end
     command('HSET', job.key, 'worker_name', call.worker)
     command('ZADD', KEY.leases, now + call.lease, job.id)
-    -- RQ fails a started job whose score has passed. Ours are put back when their lease does instead.
+    -- RQ fails a started job once its score is in the past. Ours never is: the job is put back when its lease expires.
     command('ZADD', KEY.started .. job.queue, '+inf', execution)
     command('ZADD', KEY.executions .. job.id, '+inf', call.execution)
     command('SADD', KEY.worker .. call.worker .. ':executions', execution)
@@ -64,7 +66,7 @@ local function take(job, is_suspect)
     return {
         job.id, job.queue, is_small and command('HGET', job.key, 'data') or '', number(job.base), last_seq(job),
         math.max(0, number(job.crashes)), math.max(0, now - job.submitted), number(job.ran), job.fingerprint or '',
-        is_suspect and 1 or 0, number(job.images), expected_tokens(job),
+        job.role and 1 or 0, number(job.images), expected_tokens(job),
     }
 end
 
@@ -149,8 +151,8 @@ local function fill(offer, search)
                 search.blocked = search.blocked or id
                 if not offer.may_pass then return false end
                 postpone(id)
-            elseif number(job.suspicion) >= call.suspect_at then  -- It comes by itself, to be run alone.
-                if #claims == 0 and call.can_try then claims[1] = take(job, true) end
+            elseif is_suspect(job) then  -- A suspect is claimed by itself.
+                if #claims == 0 and call.can_quarantine then claims[1] = take(job) end
                 return false
             else
                 claims[#claims + 1] = take(job)

@@ -1,4 +1,5 @@
 -- One page of a group's jobs. Returns {the next cursor, {{creation time, id}, ...}}.
+-- Uses: lifetimes
 
 local page = command('ZSCAN', KEY.group .. call.group, call.cursor, 'COUNT', 1000)
 local members = {}

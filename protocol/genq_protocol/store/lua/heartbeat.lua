@@ -1,7 +1,8 @@
--- Register a worker with RQ, and renew its leases, for `call.lifetime` more. A lifetime of 0 takes it off the books.
+-- Register a worker with RQ, and renew its leases, for `call.lifetime` milliseconds. A lifetime of 0 unregisters it.
 -- Returns {the time, 1 if Redis is full}.
+-- Uses: settle
 
--- A fleet at zero has no worker to say that its model exists, so its queues are remembered for this many seconds.
+-- A fleet that is scaled to zero has no worker to say that its model exists, so queues are kept for this many seconds.
 local REMEMBERED = 90 * 24 * 60 * 60
 
 local key = KEY.worker .. call.worker
@@ -21,6 +22,7 @@ local held = {}
 for _, execution in ipairs(call.holding) do held[execution] = true end
 for _, execution in ipairs(command('SMEMBERS', key .. ':executions')) do
     local id, claim = execution:match('^([^:]*):?(.*)$')
+    -- The reply to a claim that the worker has not yet counted may still be in flight.
     local is_on_its_way = number(claim:match('%d+$')) > call.claims_made
     if held[execution] or is_on_its_way then
         if call.lifetime > 0 then command('ZADD', KEY.leases, now + call.lifetime, id) end

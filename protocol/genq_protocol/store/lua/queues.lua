@@ -1,4 +1,5 @@
 -- {name, queued, running, how long the first job has waited} for each of our queues.
+-- Uses: upkeep
 
 local names = {}
 for _, key in ipairs(command('SMEMBERS', KEY.queues)) do

@@ -1,14 +1,20 @@
 -- One page of a job's log: its events from seq `call.first` on, until they come to PAGE_BYTES.
--- With `call.only_if_ended`, a job that has not ended gives no events. Returns nil for an unknown job, and otherwise {
---   the seq before the log's first, 1 if the job has ended, the events, the log's last seq, the job's queue,
---   its request if the caller wants a result and it was cancelled before it started,
---   the first `call.mark_bytes` of the event before the page, which show a reader that the log is still the same }
+-- With `call.only_if_ended`, a job that has not ended gives no events.
+-- Returns nil for an unknown job, and otherwise a list of:
+--   the seq before the log's first event
+--   1 if the job has ended
+--   the events
+--   the log's last seq
+--   the job's queue
+--   its request, if the caller wants a result and the job was cancelled before it started
+--   the first `call.mark_bytes` of the event before the page, which show a reader that the log is still the same
+-- Uses: settle
 
 local PAGE_BYTES = 256 * 1024
 local SHORT_EVENT = 1024
 local SHORT_EVENTS_AT_ONCE = 128
 
--- A job that writes tokens without their scores is past the events that can take megabytes.
+-- Only events with log-probabilities can take megabytes. Once a job writes tokens without them, no such event follows.
 local function is_plain_output(event)
     return #event <= SHORT_EVENT and event:find('"token_ids":[', 1, true) and not event:find('"token_ids":[]', 1, true)
         and not event:find('"logprobs":', 1, true)

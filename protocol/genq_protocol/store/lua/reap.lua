@@ -1,7 +1,7 @@
--- Put back the jobs whose lease ran out before `call.before`, and see to those that ended with no worker to notice.
--- Returns the former.
+-- Put back the jobs whose lease expired before `call.before`, and return their ids. Also do the queues' upkeep.
+-- Uses: upkeep, quarantine
 
--- When Redis's clock is set back, a dead worker's hash and leases would last that much longer.
+-- When Redis's clock is set back, a dead worker's hash and leases would last that much longer. Shorten them again.
 local function undo_clock_step()
     local function lease_of(worker_key) return integer(command('HGET', worker_key, 'genq_lease')) or call.lease end
     for _, id in ipairs(command('ZREVRANGEBYSCORE', KEY.leases, '+inf', now + call.lease + 1, 'LIMIT', 0, 500)) do

@@ -3,8 +3,9 @@
 -- if it is too long for the worker, how many of the arguments from ARGV[2] on are its outcome for RQ}.
 -- A job that has finished gives no outcome if it has uploaded it (see upload.lua).
 -- Repeating a call is harmless. Returns 'ok', 'cancel', 'done', 'lost', 'full' or 'largest' for each report.
+-- Uses: settle, quarantine, fleet, affinity
 
--- The first id in the queue that was submitted after this job. Going back in front of it, the job keeps its turn.
+-- The first id in the queue that was submitted after this job. The job keeps its place by going back in front of it.
 local function first_submitted_after(job)
     local created = command('HGET', job.key, 'created_at') or ''  -- It orders the jobs of one millisecond.
     for _, id in ipairs(command('LRANGE', KEY.queue .. job.queue, 0, 500)) do
@@ -44,7 +45,8 @@ end
 
 local function deliver(outcome, id, execution, role, first_seq, events, ending, needs)
     local job = load(id)
-    if not job or job.execution == execution and job.status ~= 'started' then job = settle(id) end  -- RQ's doing.
+    -- One of RQ's tools may have deleted the job, or changed its status.
+    if not job or job.execution == execution and job.status ~= 'started' then job = settle(id) end
     if not job or job.execution ~= execution or job.status ~= 'started' then
         command('DEL', KEY.upload .. id .. ':' .. execution)
         return 'lost'
@@ -53,7 +55,7 @@ local function deliver(outcome, id, execution, role, first_seq, events, ending, 
     -- Whoever cancelled was told that it worked, so no other ending may win the race.
     if cancelled and ending ~= '' and ending ~= 'cancelled' then return 'cancel' end
 
-    -- The worker keeps its jobs and waits. A job on its way out is let through, since that is how memory comes free.
+    -- The worker keeps its jobs and waits. A job that is ending is let through, since that is how memory is freed.
     if is_full and not cancelled and ending == '' then return 'full' end
 
     if #events > 0 then
@@ -68,10 +70,7 @@ local function deliver(outcome, id, execution, role, first_seq, events, ending, 
         if job.fingerprint ~= call.fingerprint then set(job, {fingerprint = call.fingerprint}) end
     end
 
-    if (job.role or '') ~= role then
-        if job.role == 'trial' then set(job, {suspicion = false, missed_trials = false}) end
-        set(job, {role = role ~= '' and role})
-    end
+    set_role(job, role)
 
     if ending == '' then return cancelled and 'cancel' or 'ok' end
     if ending == 'too long' then return pass_to_larger_worker(job, needs) and 'done' or 'largest' end
@@ -93,7 +92,7 @@ end
 
 local verdicts, next_argument = {}, 2
 for index, report in ipairs(call.reports) do
-    local parts = table.remove(report)
+    local parts = table.remove(report)  -- How many arguments its outcome has.
     local outcome = {unpack(ARGV, next_argument, next_argument + parts - 1)}
     next_argument = next_argument + parts
     verdicts[index] = deliver(outcome, unpack(report))

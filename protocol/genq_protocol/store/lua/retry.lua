@@ -1,4 +1,5 @@
 -- Queue a failed or cancelled job afresh. Returns the status that it had, or '' for an unknown job.
+-- Uses: settle
 
 local job = settle(call.id)
 if not job then return '' end

@@ -1,4 +1,5 @@
 -- RQ's status of each job, or '' for an unknown one. A job whose worker has gone silent is waiting for another.
+-- Uses: settle
 
 local function status_of(job)
     if not job then return '' end

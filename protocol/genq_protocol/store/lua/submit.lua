@@ -1,5 +1,6 @@
 -- Create the jobs that do not exist yet, or none if an id is taken by another request.
 -- Returns {the taken id or '', the queues that no worker serves}.
+-- Uses: upkeep, fleet
 
 -- The rest of the memory is left for the jobs already here to finish in. A Redis full of queued jobs could never empty.
 local SHARE_FOR_NEW_JOBS = 0.9

@@ -1,5 +1,7 @@
 -- Clear a queue of the jobs that ended in it, a slice at a time from the back, so that the pass never holds Redis
--- for long. `call.kept` entries have been seen already. Returns {that count for the next call}, or {} at the front.
+-- for long. Earlier calls have checked and kept the last `call.kept` entries.
+-- Returns {that count for the next call}, or {} once the front of the queue is reached.
+-- Uses: call
 
 local SLICE, GONE = 1000, ''
 

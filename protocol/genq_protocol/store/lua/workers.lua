@@ -1,4 +1,5 @@
 -- What each live worker last said of itself.
+-- Uses: fleet
 
 local workers = {}
 for index, key in ipairs(live_workers(KEY.workers)) do

@@ -1,6 +1,7 @@
 -- Which worker last finished a job with each affinity key. The table has a fixed number of places, and is only a hint.
--- Many jobs may begin alike without being one conversation. So an entry counts only for a longer prompt, as a next turn
--- has, and the next job to start with that key uses it up.
+-- Many jobs may begin alike without being one conversation. So an entry applies only to a prompt that is longer than
+-- the finished job's, as a chat's next turn is, and it is removed when the next job with that key is claimed.
+-- Uses: call
 
 local AFFINITY_TTL = 600000
 

@@ -5,8 +5,8 @@ local call = cjson.decode(ARGV[1])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
--- A full Redis refuses a script's first write if that kind of write can take memory, and lets all later ones through.
--- So each script learns here, by writes that change nothing, whether Redis is full, and is then free to finish.
+-- A full Redis refuses a write that can take memory, but only until the script has made some other write.
+-- These two writes change nothing. The SET shows whether Redis is full, and the DEL lets the rest of the script write.
 local is_full = type(redis.pcall('SET', KEY.nothing, '', 'XX')) == 'table'
 redis.call('DEL', KEY.nothing)
 local OUT_OF_MEMORY = 'OOM command not allowed'
@@ -35,3 +35,5 @@ local function integer(value)
 end
 
 local function number(value) return tonumber(value or 0) or 0 end
+
+local function starts_with(text, prefix) return text:sub(1, #prefix) == prefix end

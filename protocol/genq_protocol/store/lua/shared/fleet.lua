@@ -1,4 +1,5 @@
 -- The live workers, and which of them a job is too long for.
+-- Uses: call
 
 -- The keys of the live workers in one of RQ's sets. A worker's hash expires unless it keeps writing it.
 local function live_workers(set_key)
@@ -35,7 +36,7 @@ local function fleet_is_unknown()
     return call.recovering or command('EXISTS', KEY.worker .. call.worker) == 0
 end
 
--- The tokens that a worker lacks for a job. `size` and `needs` each have a context and a cache.
+-- How many tokens too small a worker is for a job. `size` and `needs` each have a context and a cache.
 local function shortfall(size, needs)
     return math.max(needs.context - size.context, needs.cache - size.cache)
 end

@@ -1,4 +1,5 @@
 -- Work that falls due with time, or that RQ's tools leave behind. Each function does a bounded amount of it.
+-- Uses: settle
 
 local function settle_overdue()
     for _, id in ipairs(command('ZRANGEBYSCORE', KEY.deadlines, '-inf', now, 'LIMIT', 0, 200)) do
