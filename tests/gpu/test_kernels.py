@@ -90,6 +90,7 @@ def test_rope_with_the_cache_write(gpu, normed):
     def run(kernels):
         cache = poisoned_cache(kernels, layer)
         *_, batch = batches(kernels, [(30, 0), (5, 2)])
+        batch = batch._replace(rope_positions=63 - batch.positions)  # Rope must not read the cache positions.
         query = kernels.rotate_and_store(qkv, rope, norms, layer, cache, batch)
         return torch.cat([part.flatten() for part in (query, *cache)]).nan_to_num(99)
 

@@ -1,4 +1,4 @@
-"""The arithmetic of a step. `Kernels` is both the interface and the plain torch version of it."""
+"""The arithmetic of a step. `Kernels` defines the interface, and implements it in plain torch."""
 
 import warnings
 
@@ -20,5 +20,5 @@ def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
             from genq_engine.kernels.cuda.card import Card
 
             return CudaKernels(device, dtype, Card.of(device))
-        warnings.warn("The fast kernels need an NVIDIA card from Ampere on. This one runs slow ones.", stacklevel=1)
+        warnings.warn("This GPU runs slow kernels. The fast kernels need an NVIDIA card from Ampere on.", stacklevel=1)
     return Kernels(device, dtype)

@@ -1,13 +1,16 @@
 """The data that kernels work on."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from genq_engine.kernels.inputs import Input, Padding, Per, declared_inputs
 from genq_engine.kernels.transfer import upload, upload_together
+
+NO_SLOT = -1  # The slot of a token that only pads a batch. Such a token writes nothing and attends to nothing.
 
 
 class AttentionLayer(NamedTuple):
@@ -15,9 +18,9 @@ class AttentionLayer(NamedTuple):
     kv_heads: int
     head_dim: int
     scale: float
-    window: int = 0  # Tokens a query sees, itself included. 0 is all of them.
+    window: int = 0  # How many tokens a query sees, itself included. 0 means all of them.
     softcap: float = 0.0
-    sinks: Tensor | None = None  # [heads], float32: a logit that joins each softmax and has no value.
+    sinks: Tensor | None = None  # [heads], float32: an extra score in each head's softmax, with no value vector.
 
 
 class LayerCache(NamedTuple):
@@ -33,73 +36,116 @@ class Norm(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Of rows of logits, each a [rows, 1] float32. A gap is a logit less its row's best, and -inf is left out."""
+    """Statistics of rows of logits, each a [rows, 1] float32 tensor.
+
+    A gap is a logit minus the best logit of its row. Logits of -inf are left out.
+    """
 
     best: Tensor
     mass: Tensor  # The sum of exp(gap).
     weighted_gaps: Tensor  # The sum of exp(gap) * gap.
-    deviation: Tensor  # The population's standard deviation.
+    deviation: Tensor  # The population standard deviation of the logits.
 
 
 class StepLimits(NamedTuple):
     context: int
-    replayed_tokens: int  # The largest step that is worth a graph. With 0, none is.
+    replayed_tokens: int  # The most tokens that a step may have to run from a CUDA graph. 0 turns graphs off.
 
 
 class Embedded(NamedTuple):
-    """Rows that are given their embeddings, such as an image's, in place of their tokens' own."""
+    """Embeddings, such as an image's, that replace those of the tokens in `rows`."""
 
     rows: Tensor
     values: Tensor
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, of which the last `logits` need logits."""
+    """Consecutive tokens of one sequence."""
 
     token_ids: list[int]
-    start: int
+    start: int  # The first token's position in the sequence's cache.
     blocks: list[int]
-    logits: int
+    logits: int  # How many of the last tokens need logits.
     embedded: Sequence[Embedded] = ()
+    rope_positions: Sequence[int] | None = None  # One for each token. By default, they are the cache positions.
 
 
 class Batch(NamedTuple):
-    """Spans packed end to end with no padding. Every index is int64."""
+    """A step's inputs: its spans, packed end to end.
 
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: block * block_size + offset, where the token's key and value go.
-    token_spans: Tensor  # [tokens]: which span each token is in.
-    span_starts: Tensor  # [spans + 1]: each span's first row, then the number of tokens.
-    block_tables: Tensor  # [spans, most blocks]
-    logit_rows: Tensor  # [rows of logits]
+    To add an input, declare it here and give it its values in `pack`. Eager runs, CPU replay and CUDA graphs all
+    follow the declarations.
+    """
+
+    token_ids: Annotated[Tensor, Input(Per.TOKEN, np.int64, padding=0)]
+    # Each token's position in its sequence's cache, which decides what the token attends to.
+    positions: Annotated[Tensor, Input(Per.TOKEN, np.int64, padding=0)]
+    # The position that the model encodes for each token, by rope or by a learned embedding.
+    rope_positions: Annotated[Tensor, Input(Per.TOKEN, np.int64, padding=0)]
+    # Where each token's key and value are stored: block * block_size + offset.
+    slots: Annotated[Tensor, Input(Per.TOKEN, np.int64, padding=NO_SLOT)]
+    # The index of each token's span.
+    token_spans: Annotated[Tensor, Input(Per.TOKEN, np.int64, padding=Padding.SPAN_COUNT)]
+    # The index of each span's first token, and then the number of tokens.
+    span_starts: Annotated[Tensor, Input(Per.SPAN_BOUNDARY, np.int64, padding=Padding.TOKEN_COUNT)]
+    block_tables: Annotated[Tensor, Input(Per.BLOCK, np.int64, padding=Padding.NEVER_READ)]
+    # The indices of the tokens that need logits.
+    logit_rows: Annotated[Tensor, Input(Per.LOGIT_ROW, np.int64, padding=0)]
+    # This has no fixed shape, so it is not declared, and a batch that has it always runs eagerly.
     embedded: Embedded | None = None
 
     @classmethod
     def pack(cls, spans: list[Span], block_size: int, device: torch.device) -> Self:
         token_ids: list[int] = []
         positions: list[int] = []
+        rope_positions: list[int] = []
+        token_spans: list[int] = []
+        span_starts = [0]
         logit_rows: list[int] = []
         embedded: list[Embedded] = []
-        starts = [0]
-        tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), dtype=np.int64)
+        block_tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), dtype=np.int64)
         for index, span in enumerate(spans):
-            embedded += (Embedded(rows + len(token_ids), values) for rows, values in span.embedded)
+            length = len(span.token_ids)
+            first_row = len(token_ids)
+            end_row = first_row + length
+            cache_positions = range(span.start, span.start + length)
             token_ids += span.token_ids
-            positions += range(span.start, span.start + len(span.token_ids))
-            logit_rows += range(len(token_ids) - span.logits, len(token_ids))
-            starts.append(len(token_ids))
-            tables[index, : len(span.blocks)] = span.blocks
+            positions += cache_positions
+            rope_positions += cache_positions if span.rope_positions is None else span.rope_positions
+            token_spans += [index] * length
+            span_starts.append(end_row)
+            logit_rows += range(end_row - span.logits, end_row)
+            embedded += (Embedded(rows + first_row, values) for rows, values in span.embedded)
+            block_tables[index, : len(span.blocks)] = span.blocks
+        if len(rope_positions) != len(token_ids):
+            raise ValueError("A span must have one rope position for each of its tokens.")
         columns, offsets = np.divmod(positions, block_size)
-        token_spans = np.repeat(np.arange(len(spans)), np.diff(starts))
-        slots = tables[token_spans, columns] * block_size + offsets
-        fields = (token_ids, positions, slots, token_spans, starts, tables, logit_rows)
-        indices = upload_together([np.asarray(field, dtype=np.int64) for field in fields], device)
-        joined = [torch.cat(parts) for parts in zip(*embedded, strict=True)]
-        return cls._make([*indices, Embedded(upload(joined[0], device), joined[1].to(device)) if joined else None])
+        values: dict[str, Any] = {
+            "token_ids": token_ids,
+            "positions": positions,
+            "rope_positions": rope_positions,
+            "slots": block_tables[token_spans, columns] * block_size + offsets,
+            "token_spans": token_spans,
+            "span_starts": span_starts,
+            "block_tables": block_tables,
+            "logit_rows": logit_rows,
+        }
+        arrays = {name: np.asarray(values[name], declared.dtype) for name, declared in INPUTS.items()}
+        return cls(**upload_together(arrays, device), embedded=_upload_embedded(embedded, device))
 
     def embed(self, token_embeddings: Tensor) -> Tensor:
-        """Overwrite the rows that have embeddings of their own."""
+        """Overwrite the rows of `token_embeddings` that `embedded` replaces."""
         if self.embedded:
             token_embeddings[self.embedded.rows] = self.embedded.values.to(token_embeddings.dtype)
         return token_embeddings
+
+
+INPUTS = declared_inputs(Batch)
+
+
+def _upload_embedded(parts: list[Embedded], device: torch.device) -> Embedded | None:
+    if not parts:
+        return None
+    rows = torch.cat([part.rows for part in parts])
+    values = torch.cat([part.values for part in parts])
+    return Embedded(upload(rows, device), values.to(device))

@@ -1,4 +1,4 @@
-"""Every kernel in plain torch. It defines what the fast ones must compute, and runs on any device."""
+"""Every kernel in plain torch. These run on any device, and define what the fast kernels must compute."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,32 +18,32 @@ _SCORES_AT_ONCE = 2**26
 
 
 class Kernels:
-    """`dtype` is that of the weights and the cache. A result has the dtype of the activations given."""
+    """`dtype` is the dtype of the weights and the cache. A kernel's result has the dtype of its input."""
 
     block_size = 16
-    logits_at_once = 2**25  # For work that makes copies of whole rows.
-    finds_nucleus_unranked = False  # Whether `keep_nucleus` is quicker than ranking ever more tokens.
+    logits_at_once = 2**25  # The most logits that the sampler handles at a time, when it must copy whole rows.
+    finds_nucleus_unranked = False  # Whether `keep_nucleus` is faster than ranking more and more tokens.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self.activation_dtype = dtype  # What `linear` is fastest with.
+        self.activation_dtype = dtype  # The dtype that `linear` is fastest with.
 
     def use_threads(self, threads: int) -> None:
-        """OpenMP keeps its thread count per calling thread, so this is called from the one that steps."""
+        """Call this from the thread that runs the steps, because OpenMP keeps a count for each calling thread."""
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
 
     def new_cache(self, layer: AttentionLayer, blocks: int) -> LayerCache:
-        """Uninitialised: no kernel may let an unwritten slot reach its result."""
+        """The memory is not initialised, so no kernel may let an unwritten slot affect its result."""
         shape = (blocks * self.block_size, layer.kv_heads, layer.head_dim)
         return LayerCache(*torch.empty((2, *shape), dtype=self.dtype, device=self.device))
 
     def prepare(self, layers: list[AttentionLayer], limits: StepLimits) -> None:
-        """Called once, before `bind`. Raises `ModelError` if these kernels cannot be trusted with the layers."""
+        """Called once, before `bind`. Raises `ModelError` if these kernels give wrong results for the layers."""
 
     def bind(self, decoder: Model, caches: list[LayerCache]) -> Forward:
-        """The function that runs a step, which may replay a recording. Its logits last until it is called again."""
+        """Return the function that runs a step. The logits that it returns are valid until its next call."""
         return lambda batch: decoder(batch, caches)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
@@ -81,7 +81,7 @@ class Kernels:
         query, key, value = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
         if qk_norms:
             query, key = _rms_norm(query, qk_norms[0]), _rms_norm(key, qk_norms[1])
-        cos, sin = rope[batch.positions, None].chunk(2, dim=2)
+        cos, sin = rope[batch.rope_positions, None].chunk(2, dim=2)
         self.store(_rotate(key, cos, sin), value, layer, cache, batch)
         return _rotate(query, cos, sin).to(qkv.dtype)
 
@@ -91,55 +91,69 @@ class Kernels:
         cache.values[batch.slots] = value.to(self.dtype)
 
     def attend(self, query: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> Tensor:
-        """Causal attention of [tokens, heads, head_dim] queries over the cache, which holds their keys too."""
+        """Causal attention of [tokens, heads, head_dim] queries. Their own keys must be in the cache already."""
         out = query.new_empty(query.shape)
         positions = batch.positions.tolist()
         for table, (start, end) in zip(batch.block_tables, pairwise(batch.span_starts.tolist()), strict=True):
             seen = torch.arange(positions[end - 1] + 1, device=self.device)
             slots = table[seen // self.block_size] * self.block_size + seen % self.block_size
-            keys, values = cache.keys[slots].float(), cache.values[slots].float()
+            keys = cache.keys[slots].float()
+            values = cache.values[slots].float()
             stride = max(1, _SCORES_AT_ONCE // (len(seen) * layer.heads))
             for first in range(start, end, stride):
                 rows = slice(first, min(first + stride, end))
-                out[rows] = _attend(query[rows].float(), keys, values, batch.positions[rows, None] - seen, layer)
+                distance = batch.positions[rows, None] - seen
+                out[rows] = _attend(query[rows].float(), keys, values, distance, layer)
         return out
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Each row's best float32 logits and their ids: NaN first, then falling, the lower id on a tie."""
+        """Each row's best logits as float32, and their ids. NaN ranks first, and the lower id wins a tie."""
         ids = _rank_keys(logits).topk(k, dim=1).indices
         return logits.gather(1, ids).float(), ids
 
     def remove_disallowed(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        """Set float32 logits to -inf in place. `allowed` has a line of bytes for each of `rows`, low bit first."""
+        """Set the float32 logits of disallowed tokens to -inf, in place.
+
+        `allowed` has a bit mask for each of `rows`, as bytes with the lowest bit first.
+        """
         bits = allowed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
         logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
     def keep_nucleus(self, logits: Tensor, top_p: Tensor) -> None:
-        """Set float32 logits to -inf in place, but for the fewest best that hold [rows, 1] `top_p` of the mass."""
+        """Keep the fewest best tokens whose probabilities add up to `top_p`, which is [rows, 1].
+
+        The other float32 logits are set to -inf, in place.
+        """
         ranked, ids = self.top_k(logits, logits.shape[1])
         mass = (ranked - ranked[:, :1]).exp_().cumsum_(dim=1)
         removed = functional.pad(mass[:, :-1] >= top_p * mass[:, -1:], (1, 0)) & (top_p < 1)
         logits.masked_fill_(removed.scatter(1, ids, removed), -torch.inf)
 
     def summarise(self, logits: Tensor) -> Summary:
-        best, live = logits.amax(dim=1, keepdim=True).float(), logits > -torch.inf
+        best = logits.amax(dim=1, keepdim=True).float()
+        live = logits > -torch.inf
+        count = _sum(live)
         gaps = (logits - best).clamp_(min=torch.finfo(torch.float32).min).mul_(live)
-        weights, count = gaps.exp().mul_(live), _sum(live)
-        mass, weighted_gaps = _sum(weights), _sum(weights.mul_(gaps))
-        scale = -gaps.amin(dim=1, keepdim=True).clamp_(max=-1)  # So that the square of a saturated logit is finite.
-        spread = gaps.div_(scale).sub_(_sum(gaps) / count).mul_(live).norm(dim=1, keepdim=True)
+        weights = gaps.exp().mul_(live)
+        mass = _sum(weights)
+        weighted_gaps = _sum(weights.mul_(gaps))
+        # The gaps are scaled down, so that even the square of a saturated logit is finite.
+        scale = -gaps.amin(dim=1, keepdim=True).clamp_(max=-1)
+        gaps.div_(scale)
+        spread = gaps.sub_(_sum(gaps) / count).mul_(live).norm(dim=1, keepdim=True)
         return Summary(best, mass, weighted_gaps, spread / count.sqrt() * scale)
 
     def draw(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """The column in which each row's softmax passes its draw from [0, 1), and that column's probability.
+        """Pick a column of each row: the first at which the cumulative probability exceeds the row's draw.
 
-        All are [rows, 1]. The probability is NaN if the row has a NaN or no finite best.
+        `draws` are in [0, 1). Returns the columns and their probabilities. All three are [rows, 1]. The probability
+        is NaN if the row has a NaN, or if its best logit is not finite.
         """
         weights = (logits - logits.amax(dim=1, keepdim=True)).exp_()
-        # A GPU's parallel sum can creep up across a removed token, which must never be drawn.
+        # A GPU's parallel sum can rise slightly at a removed token, and such a token must never be drawn.
         mass = weights.cumsum(dim=1).masked_fill_(weights == 0, 0).cummax(dim=1).values
-        places = torch.searchsorted(mass, draws * mass[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
-        return places, weights.gather(1, places) / mass[:, -1:]
+        columns = torch.searchsorted(mass, draws * mass[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
+        return columns, weights.gather(1, columns) / mass[:, -1:]
 
 
 def _sum(values: Tensor) -> Tensor:
@@ -147,8 +161,8 @@ def _sum(values: Tensor) -> Tensor:
 
 
 def _rank_keys(logits: Tensor) -> Tensor:
-    """Distinct int64 that fall in rank order, so that `topk` has no tie to break."""
-    # Adding zero makes one value of 0 and -0. Flipping a negative float's other bits makes it sort as an integer.
+    """A distinct int64 key for each logit, higher for a better rank, so that `topk` has no ties to break."""
+    # Adding zero turns -0 into 0. A negative float sorts as an integer once all its bits but the sign are flipped.
     bits = (logits.float() + 0).view(torch.int32)
     ordered = (bits ^ (bits >> 31 & 0x7FFFFFFF)).masked_fill_(logits.isnan(), 0x7FFFFFFF)
     return (ordered.long() << 32) - torch.arange(logits.shape[1], device=logits.device)

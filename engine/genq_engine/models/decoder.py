@@ -1,4 +1,4 @@
-"""What the engine needs of a model, and the choice between the two ways to provide it."""
+"""What the engine needs from a model, and the choice between the fused decoder and the general one."""
 
 from typing import Any, Protocol
 

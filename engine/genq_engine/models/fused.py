@@ -16,7 +16,7 @@ def can_fuse(config: Any) -> bool:
     return config.model_type in _FAMILIES and config.hidden_act == "silu"
 
 
-class _Block:
+class _LayerWeights:
     def __init__(self, source: Any, kernels: Kernels) -> None:
         attention, mlp = source.self_attn, source.mlp
         self.attention_norm = _norm(source.input_layernorm)
@@ -30,9 +30,9 @@ class _Block:
 
 
 class FusedDecoder:
-    """Takes the weights out of a transformers model, a layer at a time so that they are never held twice."""
+    """Takes the weights out of a transformers model one layer at a time, so that memory never holds two models."""
 
-    calls_only_kernels = True  # In a step whose every token yields logits.
+    calls_only_kernels = True  # This holds when every token needs logits, and lets the CPU replay such steps.
 
     def __init__(self, model: Any, layers: list[AttentionLayer], kernels: Kernels, max_context: int) -> None:
         body = model.model
@@ -40,21 +40,22 @@ class FusedDecoder:
         self._kernels = kernels
         self._embeddings: Tensor = body.embed_tokens.weight
         self._rope = _rope_table(body.rotary_emb, max_context, kernels.device)
-        self._blocks = [_Block(body.layers.pop(0), kernels) for _ in layers]
+        self._weights = [_LayerWeights(body.layers.pop(0), kernels) for _ in layers]
         self._final_norm = _norm(body.norm)
         self._head = _merged(kernels, model.lm_head)
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         kernels = self._kernels
         x, residual = kernels.embed(self._embeddings, batch)  # [tokens, hidden]
-        for block, layer, cache in zip(self._blocks, self.layers, caches, strict=True):
-            x = block.qkv(kernels.add_norm(x, residual, block.attention_norm))
-            query = kernels.rotate_and_store(x, self._rope, block.qk_norms, layer, cache, batch)
+        for weights, layer, cache in zip(self._weights, self.layers, caches, strict=True):
+            x = weights.qkv(kernels.add_norm(x, residual, weights.attention_norm))
+            query = kernels.rotate_and_store(x, self._rope, weights.qk_norms, layer, cache, batch)
             x = kernels.attend(query, layer, cache, batch).flatten(1)
-            if block is self._blocks[-1]:  # The cache is written, so only rows that yield logits go on.
+            if weights is self._weights[-1]:
+                # All keys and values are cached now, so only the rows that need logits have to go further.
                 x, residual = kernels.logit_rows(x, batch), kernels.logit_rows(residual, batch)
-            x = kernels.add_norm(block.attention_out(x), residual, block.mlp_norm)
-            x = block.down(kernels.gate(block.gate_up(x)))
+            x = kernels.add_norm(weights.attention_out(x), residual, weights.mlp_norm)
+            x = weights.down(kernels.gate(weights.gate_up(x)))
         return self._head(kernels.add_norm(x, residual, self._final_norm))
 
 
@@ -63,15 +64,15 @@ def _norm(source: Any) -> Norm:
 
 
 def _merged(kernels: Kernels, *parts: Any) -> Linear:
-    """Projections of one input, as a single matrix product."""
+    """Merge projections that take the same input into a single matrix product."""
     weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
-    return kernels.linear(weight, None if parts[0].bias is None else torch.cat([p.bias for p in parts]))
+    bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+    return kernels.linear(weight, bias)
 
 
 def _rope_table(rotary: Any, max_context: int, device: torch.device) -> Tensor:
     """[position, head_dim]: the cosines, then the sines. The model's own module applies any scaling."""
-    cos, sin = rotary(
-        torch.empty(0, dtype=torch.float32, device=device), torch.arange(max_context, device=device)[None]
-    )
+    like = torch.empty(0, dtype=torch.float32, device=device)  # The module reads only its dtype and device.
+    cos, sin = rotary(like, torch.arange(max_context, device=device)[None])
     half = cos.shape[-1] // 2
     return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)

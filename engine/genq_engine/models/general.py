@@ -24,7 +24,7 @@ def attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """transformers passes the keywords of the model call down to here, so no global holds the batch."""
+    """transformers passes the model call's keyword arguments down to this function, so no global holds the batch."""
     attend = options.pop("genq_attend", None)
     if attend is None:
         raise ModelError("its layers do not pass arguments on to the attention function.")
@@ -40,9 +40,10 @@ def forward(
     model: Any, tokens: Tensor, positions: Tensor | None, logit_rows: Tensor, attend: Callable[..., Tensor]
 ) -> Tensor:
     """`tokens` are ids, or their embeddings."""
+    input_name = "inputs_embeds" if tokens.is_floating_point() else "input_ids"
     # The whole causal LM is called, because some families rescale the logits after the head.
     output = model(
-        **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens[None]},
+        **{input_name: tokens[None]},
         position_ids=None if positions is None else positions[None],
         use_cache=False,
         logits_to_keep=logit_rows,
@@ -57,7 +58,8 @@ class GeneralDecoder:
         self.layers = layers
         self._model = model
         self._kernels = kernels
-        model.config.pad_token_id = None  # Or GPT-2 looks for it in every input, which no CUDA graph can do.
+        # GPT-2 would search every input for its pad token, and a CUDA graph cannot record that.
+        model.config.pad_token_id = None
         _use_kernel_linears(model, kernels)
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
@@ -68,17 +70,19 @@ class GeneralDecoder:
             self._kernels.store(key, value, layer, cache, batch)
             return self._kernels.attend(query, layer, cache, batch)
 
-        tokens = batch.embed(self._model.get_input_embeddings()(batch.token_ids)) if batch.embedded else batch.token_ids
-        return forward(self._model, tokens, batch.positions, batch.logit_rows, attend)
+        tokens = batch.token_ids
+        if batch.embedded:
+            tokens = batch.embed(self._model.get_input_embeddings()(tokens))
+        return forward(self._model, tokens, batch.rope_positions, batch.logit_rows, attend)
 
 
 def _use_kernel_linears(model: nn.Module, kernels: Kernels) -> None:
     for module in model.modules():
-        if type(module) is NewGELUActivation:  # GPT-2's, which is this function in eight steps.
+        if type(module) is NewGELUActivation:  # GPT-2 computes this same function in eight operations.
             module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
         if type(module) in (nn.Linear, Conv1D):
             linear: Any = module
             weight = linear.weight.T if type(module) is Conv1D else linear.weight
             linear.forward = kernels.linear(weight, linear.bias)
-            # Frees the old copy. Model code may still ask for its dtype, and fails loudly if it wants more.
+            # An empty weight frees the old copy. Model code can still read its dtype, and any other use fails loudly.
             linear.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)

@@ -1,4 +1,4 @@
-"""Runs a model on a few tokens to learn what it asks of attention, and refuses what we cannot give."""
+"""Runs a model on a few tokens to learn what attention it needs, and refuses a model that the kernels cannot run."""
 
 from typing import Any
 
@@ -10,10 +10,11 @@ from genq_engine.kernels.batch import AttentionLayer
 from genq_engine.models.general import ATTENTION_NAME, attention, forward
 from genq_protocol import ModelError
 
-# Tensors that reach an attention function and either are honoured or cannot change its result.
+# The tensor arguments of an attention function that the kernels support, or that cannot change its result.
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
 
-# A layer's window is whatever its mask would have had, so the probe's "mask" is that window.
+# transformers tells the mask function each layer's window. The probe's mask function returns that window in place of
+# a mask, so the window reaches the attention function as `attention_mask`.
 _PROBE_NAME = "genq_probe"
 AttentionInterface.register(_PROBE_NAME, attention)
 AttentionMaskInterface.register(_PROBE_NAME, lambda *_, local_size=None, **__: local_size)
@@ -31,7 +32,8 @@ def probe_layers(model: Any) -> list[AttentionLayer]:
     model.config._attn_implementation = _PROBE_NAME
     logits = forward(model, positions, positions, positions[1:], observe)
     model.config._attn_implementation = ATTENTION_NAME
-    if len(layers) != (expected := model.config.get_text_config().num_hidden_layers):
+    expected = model.config.get_text_config().num_hidden_layers
+    if len(layers) != expected:
         raise ModelError(f"its {expected} layers call attention {len(layers)} times.")
     if len(logits) != 1:
         raise ModelError("its class cannot compute logits for chosen tokens only.")
@@ -40,19 +42,24 @@ def probe_layers(model: Any) -> list[AttentionLayer]:
 
 @torch.inference_mode()
 def check_tokens_are_independent(model: Any) -> None:
-    """Packing is sound only if, attention aside, a token's logits depend on its id and position alone."""
+    """Refuse a model whose tokens affect each other outside attention, because a batch packs many jobs into one row.
+
+    With attention turned off, each token must get the same logits when the tokens and their positions are reversed.
+    """
 
     def logits(token_ids: Tensor, positions: Tensor | None) -> Tensor:
         return forward(model, token_ids, positions, order, lambda _module, query, *_: query.contiguous()).float()
 
     order = torch.arange(8, device=model.device)
-    own_positions, backwards = logits(order + 10, None), logits(order.flip(0) + 10, order.flip(0)).flip(0)
-    if (own_positions - backwards).norm() > 0.02 * own_positions.norm():
+    forwards = logits(order + 10, None)  # The model numbers the positions itself.
+    backwards = logits(order.flip(0) + 10, order.flip(0)).flip(0)
+    if (forwards - backwards).norm() > 0.02 * forwards.norm():
         raise ModelError("it numbers positions in its own way, or mixes tokens outside attention.")
 
 
 def _describe(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> AttentionLayer:
-    if unknown := sorted({name for name, given in options.items() if torch.is_tensor(given)} - _KNOWN_TENSORS):
+    tensor_names = {name for name, given in options.items() if torch.is_tensor(given)}
+    if unknown := sorted(tensor_names - _KNOWN_TENSORS):
         raise ModelError(f"its attention needs {', '.join(unknown)}.")
     if options.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise ModelError("its attention is not causal.")

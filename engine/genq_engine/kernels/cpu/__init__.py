@@ -15,10 +15,10 @@ from genq_engine.kernels.reference import Forward, Kernels, Linear, Model
 
 
 class CpuKernels(Kernels):
-    """The kernels take addresses, so tensors are made contiguous here."""
+    """The kernels take raw addresses, so this class makes every tensor contiguous first."""
 
     block_size = LANES
-    logits_at_once = 2**20  # Larger copies leave the cache, and the allocator hands their pages back.
+    logits_at_once = 2**20  # Larger copies overflow the CPU's cache, and their pages are freed after each use.
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -35,7 +35,8 @@ class CpuKernels(Kernels):
     def bind(self, decoder: Model, caches: list[LayerCache]) -> Forward:
         forward = super().bind(decoder, caches)
         # Neither oneDNN nor transformers' own layers can be recorded.
-        return Replayer(forward) if getattr(decoder, "calls_only_kernels", False) and not self._use_onednn else forward
+        can_record = getattr(decoder, "calls_only_kernels", False) and not self._use_onednn
+        return Replayer(forward) if can_record else forward
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return onednn.OneDnnLinear(weight, bias) if self._use_onednn else PackedLinear(weight, bias)
@@ -45,7 +46,8 @@ class CpuKernels(Kernels):
         return batch.embed(x), residual
 
     def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
-        return x if len(batch.logit_rows) == len(x) else super().logit_rows(x, batch)  # Indexing cannot be recorded.
+        # A replayed step keeps every row, and must not index, because torch's indexing cannot be recorded.
+        return x if len(batch.logit_rows) == len(x) else super().logit_rows(x, batch)
 
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         return elementwise.add_norm(x.contiguous(), residual, norm)
@@ -65,7 +67,8 @@ class CpuKernels(Kernels):
         return paged.rotate_and_store(qkv.contiguous(), layer.heads, rope, qk_norms, cache, batch)
 
     def store(self, key: Tensor, value: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> None:
-        paged.rotate_and_store(torch.cat([key, value], dim=1).contiguous(), 0, None, None, cache, batch)
+        key_value = torch.cat([key, value], dim=1).contiguous()
+        paged.rotate_and_store(key_value, heads=0, rope=None, qk_norms=None, cache=cache, batch=batch)
 
     def attend(self, query: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> Tensor:
         return attention.attend(query.contiguous(), layer, cache, batch)

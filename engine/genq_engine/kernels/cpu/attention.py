@@ -1,8 +1,8 @@
 """Paged attention for prefill and decode alike, reading the cache in place.
 
-A task is a few neighbouring tokens, with all their queries that share one KV head. It walks the context a stretch at a
-time and keeps a running softmax, so a stretch is read once for all the rows that have it: those of one span, and those
-of jobs that share a prefix.
+A task is a few neighbouring tokens, with all their query heads that share one KV head. Each pair of a token and a query
+head is a row. The task reads the context in stretches of 256 tokens, and keeps a running softmax for each row. Rows
+that find a stretch in the same blocks read it together: the rows of one span, and those of jobs that share a prefix.
 """
 
 import numpy as np
@@ -42,7 +42,8 @@ _LOWEST = np.finfo(np.float32).min
 def attend(query: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> Tensor:
     tokens = query.shape[0]
     enough_tasks = _TASKS_PER_THREAD * torch.get_num_threads()
-    task_tokens = max(1, min(_TASK_ROWS * layer.kv_heads // layer.heads, tokens * layer.kv_heads // enough_tasks))
+    max_task_tokens = _TASK_ROWS * layer.kv_heads // layer.heads
+    task_tokens = max(1, min(max_task_tokens, tokens * layer.kv_heads // enough_tasks))
     out = empty(query.shape, query.dtype)
     _attend(
         -(-tokens // task_tokens) * layer.kv_heads, 1, task_tokens,
@@ -65,16 +66,20 @@ def _attend(
     block_tables: int, table_width: int,
     scale: float, window: int, softcap: float, sinks: int,
 ) -> None:  # fmt: skip
-    kv_head, run = divmod(task, -(-tokens // task_tokens))
-    token, group = run * task_tokens, heads // kv_heads
+    tasks_per_head = -(-tokens // task_tokens)
+    kv_head, task_of_head = divmod(task, tasks_per_head)
+    token = task_of_head * task_tokens  # The first token of this task.
+    group = heads // kv_heads
     rows = min(task_tokens, tokens - token) * group
-    position_of, span_of = pointer(positions, INT64) + token, pointer(token_spans, INT64) + token
+    position_of = pointer(positions, INT64) + token
+    span_of = pointer(token_spans, INT64) + token
     width = padded(head_dim)
     head_keys = pointer(keys, cache_like) + kv_head * blocks * head_dim * LANES
     head_values = pointer(values, cache_like) + kv_head * blocks * width * LANES
 
-    # Each row's running softmax: its best score, the mass relative to that, and the weighted values.
-    queries, best, mass, sums = scratch(rows * head_dim), scratch(rows), scratch(rows), scratch(rows * width)
+    queries = scratch(rows * head_dim)
+    # Each row's running softmax: its best score, the sum of its weights, and the weighted sum of its values.
+    best, mass, sums = scratch(rows), scratch(rows), scratch(rows * width)
     scores = scratch(TILE_ROWS * _STRETCH)
     for row in range(rows):
         head = kv_head * group + row % group
@@ -86,16 +91,19 @@ def _attend(
         best[row], mass[row] = (pointer(sinks, FLOAT32)[head], _ONE) if sinks else (_LOWEST, _ZERO)
 
     tables = pointer(block_tables, INT64)
-    earliest, latest = _extremes(position_of, 0, rows // group)
-    for stretch in range(max(0, earliest + 1 - window) // _STRETCH * _STRETCH, latest + 1, _STRETCH):
+    earliest, latest = _min_and_max(position_of, 0, rows // group)
+    first_stretch = max(0, earliest + 1 - window) // _STRETCH * _STRETCH
+    for stretch in range(first_stretch, latest + 1, _STRETCH):
         end = 0
         while end < rows:
-            top, end = end, end + 1
-            while end < min(top + TILE_ROWS, rows) and _read_alike(
+            # The next tile is the rows from `top` to `end`, which all find this stretch in the same blocks.
+            top = end
+            end += 1
+            while end < min(top + TILE_ROWS, rows) and _share_blocks(
                 top // group, end // group, stretch, position_of, span_of, tables, table_width
             ):
                 end += 1
-            low, high = _extremes(position_of, top // group, (end - 1) // group + 1)
+            low, high = _min_and_max(position_of, top // group, (end - 1) // group + 1)
             start = max(stretch, (low + 1 - window) // LANES * LANES)
             count = min(stretch + _STRETCH, high + 1) - start
             if count <= 0:
@@ -117,7 +125,7 @@ def _attend(
 
 
 @inlined
-def _extremes(values: Pointer, first: int, end: int) -> tuple[int, int]:
+def _min_and_max(values: Pointer, first: int, end: int) -> tuple[int, int]:
     low = high = values[first]
     for i in range(first + 1, end):
         low, high = min(low, values[i]), max(high, values[i])
@@ -125,10 +133,10 @@ def _extremes(values: Pointer, first: int, end: int) -> tuple[int, int]:
 
 
 @inlined
-def _read_alike(
+def _share_blocks(
     one: int, other: int, stretch: int, position_of: Pointer, span_of: Pointer, tables: Pointer, table_width: int
 ) -> bool:
-    """Whether two tokens find a stretch in the same blocks: they are of one span, or it lies in a prefix of both."""
+    """Whether two tokens find a stretch in the same blocks, because they share a span or a cached prefix."""
     if span_of[one] == span_of[other]:
         return True
     if min(position_of[one], position_of[other]) < stretch + _STRETCH - 1:
@@ -153,7 +161,7 @@ def _score(
 
 @routine
 def _cap_and_mask(scores: Pointer, count: int, first: int, end: int, softcap: np.float32) -> None:
-    """Overwrites the masked scores, because those of unwritten slots may be NaN."""
+    """Masked scores are overwritten and not added to, because the score of an unwritten slot may be NaN."""
     if softcap:
         for i in range(padded(count)):
             scores[i] = softcap - (softcap + softcap) / (exp((scores[i] + scores[i]) / softcap) + _ONE)

@@ -1,8 +1,8 @@
-"""The KV cache's layout, and the kernel that rotates queries and keys and writes into it.
+"""The KV cache's layout, and the kernel that applies rope and writes keys and values to the cache.
 
-A block holds LANES tokens, arranged as the inner loop's right-hand matrix. Keys are [kv_heads, blocks,
-head_dim, LANES], so one vector spans a block's tokens. Values are [kv_heads, blocks, panels, LANES, LANES]:
-a panel is LANES dimensions of each of the block's tokens. A page is one head of one block.
+A block holds LANES tokens, laid out as the right-hand matrix of `tiles.multiply`. Keys are [kv_heads, blocks, head_dim,
+LANES], so one vector has an element for each token of a block. Values are [kv_heads, blocks, panels, LANES, LANES],
+where a panel is LANES dimensions of each of the block's tokens. A page is one head of one block.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
 from genq_engine.kernels.cpu.compiler import inlined
 from genq_engine.kernels.cpu.elementwise import rms_norm
 from genq_engine.kernels.cpu.launch import kernel
-from genq_engine.kernels.cpu.simd import LANES, Pointer, place, pointer, read, scratch, write
+from genq_engine.kernels.cpu.simd import LANES, Pointer, lane_offset, pointer, read, scratch, write
 from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, ROW_GRAIN, Like, empty, large_empty
 
 
@@ -43,7 +43,7 @@ def rotate_and_store(
         tokens, ROW_GRAIN,
         query.data_ptr(), qkv.data_ptr(), LIKE[qkv.dtype], heads, kv_heads, head_dim,
         cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[cache.keys.dtype], blocks,
-        batch.slots.data_ptr(), batch.positions.data_ptr(), 0 if rope is None else rope.data_ptr(), *norms,
+        batch.slots.data_ptr(), batch.rope_positions.data_ptr(), 0 if rope is None else rope.data_ptr(), *norms,
     )  # fmt: skip
     return query
 
@@ -58,10 +58,10 @@ def _rotate_and_store(
     token: int,
     query: int, qkv: int, like: Like, heads: int, kv_heads: int, head_dim: int,
     keys: int, values: int, cache_like: Like, blocks: int,
-    slots: int, positions: int, rope: int, q_norm: int, k_norm: int, epsilon: float,
+    slots: int, rope_positions: int, rope: int, q_norm: int, k_norm: int, epsilon: float,
 ) -> None:  # fmt: skip
     block, offset = divmod(pointer(slots, INT64)[token], LANES)
-    angles = pointer(rope, FLOAT32) + pointer(positions, INT64)[token] * head_dim
+    angles = pointer(rope, FLOAT32) + pointer(rope_positions, INT64)[token] * head_dim
     source = pointer(qkv, like) + token * (heads + 2 * kv_heads) * head_dim
     head = scratch(padded(head_dim))
     for i in range(head_dim, padded(head_dim)):
@@ -98,11 +98,11 @@ def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
 @inlined
 def _store_key(page: Pointer, offset: int, key: Pointer, head_dim: int) -> None:
     for i in range(head_dim):
-        write(page + (i * LANES + place(page, offset)), key[i])
+        write(page + (i * LANES + lane_offset(page, offset)), key[i])
 
 
 @inlined
 def _store_value(page: Pointer, offset: int, value: Pointer, head_dim: int) -> None:
     for first in range(0, head_dim, LANES):
         for lane in range(LANES):
-            write(page + ((first + offset) * LANES + place(page, lane)), value[first + lane])
+            write(page + ((first + offset) * LANES + lane_offset(page, lane)), value[first + lane])

@@ -17,7 +17,7 @@ _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).pa
 
 
 def routine(function: Function) -> Function:
-    """Called from compiled code only."""
+    """Compile a function that only other compiled code calls."""
     return cast(Function, _compile(function))
 
 
@@ -31,12 +31,13 @@ def reduction(function: Function) -> Function:
     return cast(Function, _compile(function, forceinline=True, fastmath={"contract", "reassoc"}))
 
 
-def cached(decorator: Callable[..., Any], function: Callable[..., None], name: str, **names: Any) -> Any:
-    """Apply one of numba's decorators to a copy of `function` that also sees `names`, and keep the code on disk."""
-    # numba cannot cache a closure over compiled code. Its cache notices edits to one file, so the name covers the rest.
-    copy = FunctionType(function.__code__, function.__globals__ | names)
+def cached(decorator: Callable[..., Any], function: Callable[..., None], name: str, **extra_globals: Any) -> Any:
+    """Compile a copy of `function` with one of numba's decorators, and cache the machine code on disk."""
+    # numba cannot cache a closure over compiled code, so the copy gets such code as global variables.
+    copy = FunctionType(function.__code__, function.__globals__ | extra_globals)
+    # numba notices edits only to the function's own file, so the name includes a hash of this whole folder.
     copy.__name__ = copy.__qualname__ = f"{name}_{_SOURCES.hexdigest()[:12]}"
     try:
         return decorator(**_OPTIONS, cache=True)(copy)
-    except RuntimeError:  # With nowhere to write, every start compiles.
+    except RuntimeError:  # No cache folder is writable, so the kernels are compiled at every start.
         return decorator(**_OPTIONS)(copy)

@@ -1,4 +1,4 @@
-"""The small steps between matrix products, each fused into one pass over a token's row."""
+"""The small operations between matrix products, each fused into one pass over a token's row."""
 
 import numpy as np
 import torch

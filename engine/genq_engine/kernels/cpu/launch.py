@@ -1,7 +1,7 @@
 """Spreads kernels over threads.
 
-A launch is packed into a command: a compiled function, how many tasks it has, and its arguments. Any number of commands
-run in turn within one parallel region, without the GIL.
+A launch is packed into a command: a compiled function, its number of tasks, and its arguments. Any number of commands
+can run one after another in a single parallel region, without the GIL.
 """
 
 import struct
@@ -19,22 +19,27 @@ from numba.np.ufunc.parallel import threading_layer
 
 from genq_engine.kernels.cpu.compiler import cached, routine
 from genq_engine.kernels.cpu.simd import types
-from genq_engine.kernels.cpu.sync import call, fetch_add, nap, peek
+from genq_engine.kernels.cpu.sync import atomic_load, call, fetch_add, sleep_briefly
 
 # While this is set, each command that is run is also added to it.
 recorded: ContextVar[list[bytes] | None] = ContextVar("recorded", default=None)
 
-_HEADER = 4  # Words: the command's length, its function, its tasks and their grain.
-_KINDS = {int: ("q", types.int64), float: ("d", types.float64), np.float32: ("f", types.float32)}
-_KINDS[np.uint16] = "H", types.uint16
-_COUNTER_WORDS = 8  # A cache line.
-_SPINS = 200_000  # Tens of microseconds: longer than a task, unless its thread has lost its core.
+_HEADER = 4  # A command starts with four int64 words: its length, its function, its number of tasks and its grain.
+# For each type of argument, its `struct` code and its numba type.
+_KINDS = {
+    int: ("q", types.int64),
+    float: ("d", types.float64),
+    np.float32: ("f", types.float32),
+    np.uint16: ("H", types.uint16),
+}
+_COUNTER_WORDS = 8  # Each command's counters get a cache line of their own.
+_SPINS = 200_000  # Tens of microseconds. A task takes longer only if its thread has been descheduled.
 
 
 def kernel(task: Callable[..., None]) -> Callable[..., None]:
-    """Turn `task(index, *arguments)` into `launch(tasks, grain, *arguments)`, which runs it for every index.
+    """Make `task(index, *arguments)` into `launch(tasks, grain, *arguments)`, which runs it for every index.
 
-    Threads take at least `grain` tasks at a time, and a launch of no more than that wakes no other thread.
+    A thread takes at least `grain` tasks at a time. A launch of at most `grain` tasks runs on the calling thread.
     """
 
     @cache
@@ -49,12 +54,13 @@ def kernel(task: Callable[..., None]) -> Callable[..., None]:
         command = layout.pack(layout.size // 8, function.address, tasks, grain, *arguments)
         if (commands := recorded.get()) is not None:
             commands.append(command)
-        run(command, 1, min(torch.get_num_threads(), -(-tasks // grain)))
+        useful_threads = -(-tasks // grain)
+        run(command, 1, min(torch.get_num_threads(), useful_threads))
 
     return launch
 
 
-_task: Callable[..., None]
+_task: Callable[..., None]  # `kernel` sets this in each copy of `_run_tasks` that it compiles.
 
 
 def _run_tasks(first: int, end: int, arguments: Any) -> None:
@@ -65,26 +71,26 @@ def _run_tasks(first: int, end: int, arguments: Any) -> None:
 
 @routine
 def _work_through(words: Any, commands: int, counters: Any, threads: int) -> None:
-    """A thread waits for tasks and not for threads, so one that loses its core holds up only the tasks it has taken."""
-    at = 0
+    """Threads wait for tasks to finish, not for each other, so a descheduled thread delays only its own tasks."""
+    start = 0  # The first word of the current command.
     for command in range(commands):
-        function, tasks, grain = words[at + 1], words[at + 2], words[at + 3]
+        function, tasks, grain = words[start + 1], words[start + 2], words[start + 3]
         taken = counters.ctypes.data + command * _COUNTER_WORDS * 8
         done = taken + 8
-        while peek(taken) < tasks:
-            # Long runs first, which read memory in order, and short ones last, so that the threads end together.
-            count = max(grain, (tasks - peek(taken)) // (2 * threads))
+        while atomic_load(taken) < tasks:
+            # Large shares come first and read memory in order. Small ones come last, so the threads finish together.
+            count = max(grain, (tasks - atomic_load(taken)) // (2 * threads))
             first = fetch_add(taken, count)
             end = min(first + count, tasks)
             if end > first:
-                call(function, first, end, words.ctypes.data + (at + _HEADER) * 8)
+                call(function, first, end, words.ctypes.data + (start + _HEADER) * 8)
                 fetch_add(done, end - first)
         spins = 0
-        while command + 1 < commands and peek(done) < tasks:
+        while command + 1 < commands and atomic_load(done) < tasks:
             spins += 1
             if spins > _SPINS:
-                nap()  # Frees this core for the thread that is being waited for.
-        at += words[at]
+                sleep_briefly()  # Frees this core for the thread that is being waited for.
+        start += words[start]
 
 
 def _run(packed: bytes, commands: int, threads: int) -> None:
@@ -100,11 +106,11 @@ def _run(packed: bytes, commands: int, threads: int) -> None:
 
 
 _compiled_run = cached(partial(numba.njit, parallel=True, nogil=True), _run, "run")
-numba.get_num_threads()  # Makes it choose its threads.
-# Without the system's OpenMP, numba uses threads of its own, which abort the process if two engines call at once.
-_turn = threading.Lock() if threading_layer() == "workqueue" else nullcontext()
+numba.get_num_threads()  # This makes numba choose its threading layer.
+# Without the system's OpenMP, numba uses threads of its own, which abort the process if two engines launch at once.
+_launch_lock = threading.Lock() if threading_layer() == "workqueue" else nullcontext()
 
 
 def run(packed: bytes, commands: int, threads: int) -> None:
-    with _turn:
+    with _launch_lock:
         _compiled_run(packed, commands, threads)

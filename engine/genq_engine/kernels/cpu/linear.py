@@ -10,20 +10,20 @@ from genq_engine.kernels.cpu.simd import LANES, Pointer, load, pointer, store
 from genq_engine.kernels.cpu.tensors import FLOAT32, LIKE, ROW_GRAIN, Like, empty, large_empty
 from genq_engine.kernels.cpu.tiles import TILE_ROWS, Tile, for_each_height, multiply, zero_tile
 
-_BAND_ROWS = 16 * TILE_ROWS  # Few enough to stay in cache while the panels stream past.
-_PANELS_AT_ONCE = (0, 4, 3)  # For one row, and for two.
+_BAND_ROWS = 16 * TILE_ROWS  # A band of input rows is small enough to stay in the CPU's cache.
+_PANELS_AT_ONCE = (0, 4, 3)  # Indexed by the number of rows. Only one row or two use it.
 _PREFETCH_AHEAD = 512
 
 
 class PackedLinear:
-    """Keeps the weight as panels of LANES outputs, in the order that the inner loop reads them."""
+    """Stores the weight as panels of LANES outputs each, in the order in which `tiles.multiply` reads them."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._outputs, self._inputs = weight.shape
         self._width = max(-(-self._outputs // LANES), *_PANELS_AT_ONCE) * LANES
         padding = self._width - self._outputs
         padded = functional.pad(weight, (0, 0, 0, padding)) if padding else weight
-        halves = 2 if weight.dtype == torch.bfloat16 else 1  # See `simd.place`.
+        halves = 2 if weight.dtype == torch.bfloat16 else 1  # See `simd.lane_offset`.
         panels = padded.unflatten(0, (-1, halves, LANES // halves)).permute(0, 3, 2, 1)
         self._panels = large_empty(panels.shape, weight.dtype).copy_(panels)
         self._bias = torch.zeros(self._width, dtype=torch.float32)
@@ -45,7 +45,8 @@ class PackedLinear:
             bands = -(-rows // _BAND_ROWS)
             _many_rows(bands * (self._width // LANES), 2, bands, *arguments)
         if self._width != self._outputs:
-            padded, out = out, empty((*leading, self._outputs), torch.float32)
+            padded = out
+            out = empty((*leading, self._outputs), torch.float32)
             _trim(rows, ROW_GRAIN, out.data_ptr(), self._outputs, padded.data_ptr(), self._width)
         return out if x.dtype is torch.float32 else out.to(x.dtype)
 
@@ -70,7 +71,7 @@ def _many_rows(
     bias: int,
     like: Like,
 ) -> None:
-    """One panel times one band of rows. The rows are shared out evenly over the bands' tiles."""
+    """A task multiplies one band of rows by one panel. The rows are divided evenly among the tiles."""
     band, panel = divmod(task, width // LANES)
     column = panel * LANES
     weights = pointer(panels, like) + column * inputs
@@ -109,9 +110,10 @@ def _store_with_bias(rows: int, panels: int, out: Pointer, width: int, tile: Til
 def _few_rows(
     task: int, out: int, x: int, rows: int, inputs: int, width: int, panels: int, bias: int, like: Like
 ) -> None:
-    """With few rows, memory is the limit, and it is faster to read several panels side by side."""
-    span = _PANELS_AT_ONCE[rows] * LANES
-    column = min(task * span, width - span)  # The last task may repeat some of its neighbour's work.
+    """With few rows, memory bandwidth is the limit, and reading several panels side by side is faster."""
+    task_columns = _PANELS_AT_ONCE[rows] * LANES
+    # The last task may repeat some of its neighbour's work.
+    column = min(task * task_columns, width - task_columns)
     weights = pointer(panels, like) + column * inputs
     _multiply_panels(
         rows,

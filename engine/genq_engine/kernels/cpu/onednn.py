@@ -1,4 +1,4 @@
-"""Linear layers on oneDNN, for CPUs that multiply bfloat16 in hardware. torch's private operators stay here."""
+"""Linear layers on oneDNN, for CPUs that multiply bfloat16 in hardware. They need torch's private operators."""
 
 import torch
 from torch import Tensor

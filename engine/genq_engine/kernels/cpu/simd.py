@@ -22,7 +22,7 @@ Pointer = Any
 Vector = Any
 
 *_, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-# Two AVX registers, or four NEON ones.
+# A vector fills two AVX registers, or four NEON registers.
 LANES = 32 if "+avx512f" in _FEATURES else 16
 _HALF = LANES // 2
 
@@ -112,7 +112,7 @@ def write(builder: Any, target: Any, value: Any) -> None:
 
 @instruction(_vector)
 def load(builder: Any, source: Any) -> Any:
-    """LANES elements, each stored where `place` says."""
+    """Load LANES elements as a float32 vector. They must be stored in the order that `lane_offset` gives."""
     if source.type.pointee == _F32:
         return builder.load(builder.bitcast(source, _VECTOR.as_pointer()), align=4)
     words = ir.VectorType(_I32, _HALF)
@@ -122,8 +122,11 @@ def load(builder: Any, source: Any) -> Any:
 
 
 @instruction(types.int64)
-def place(builder: Any, target: Any, lane: Any) -> Any:
-    """Where a vector's lane is stored. bfloat16 interleaves its halves, so one load and two bit operations widen it."""
+def lane_offset(builder: Any, target: Any, lane: Any) -> Any:
+    """Where in memory a lane of a vector is stored.
+
+    In bfloat16 the vector's two halves are interleaved, so that one load and two bit operations widen it to float32.
+    """
     if target.type.pointee == _F32:
         return lane
     half = lane.type(_HALF)
@@ -148,7 +151,7 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 @instruction(_vector)
 def larger(builder: Any, a: Any, b: Any) -> Any:
-    """Lane by lane; `b` where either is NaN."""
+    """The larger of each pair of lanes. Where either is NaN, the result is `b`."""
     return _larger(builder, a, b)
 
 
@@ -176,7 +179,7 @@ _EXP2 = [*np.polyfit(_FIT_POINTS, 2**_FIT_POINTS, 5, w=2**-_FIT_POINTS).tolist()
 
 @instruction(_same_as_first)
 def exp(builder: Any, x: Any) -> Any:
-    """Of a float32 or a vector. Tiny results are 0, which keeps slow denormals out of later products."""
+    """e**x of a float32 or a vector. Tiny results become 0, which keeps slow denormals out of later products."""
     floats = x.type
     integers = ir.VectorType(_I32, LANES) if floats == _VECTOR else _I32
     power = builder.fmul(x, _filled(floats, 1 / np.log(2)))

@@ -8,24 +8,24 @@ from numba.core import cgutils
 from genq_engine.kernels.cpu.simd import instruction, types
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_NAP_MICROSECONDS = 10
+_SLEEP_MICROSECONDS = 10
 
 
 @instruction(types.int64)
 def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
-    """Add to the int64 at an address, and return what it held. A thread that sees the sum sees earlier writes too."""
+    """Add to the int64 at an address and return its old value. A thread that sees the sum sees earlier writes too."""
     return builder.atomic_rmw("add", builder.inttoptr(address, _I64.as_pointer()), amount, "acq_rel")
 
 
 @instruction(types.int64)
-def peek(builder: Any, address: Any) -> Any:
+def atomic_load(builder: Any, address: Any) -> Any:
     return builder.load_atomic(builder.inttoptr(address, _I64.as_pointer()), "acquire", align=8)
 
 
 @instruction(types.void)
-def nap(builder: Any) -> None:
+def sleep_briefly(builder: Any) -> None:
     usleep = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_I32, [_I32]), "usleep")
-    builder.call(usleep, [_I32(_NAP_MICROSECONDS)])
+    builder.call(usleep, [_I32(_SLEEP_MICROSECONDS)])
 
 
 @instruction(types.void)

@@ -1,4 +1,4 @@
-"""How tensors reach the kernels: as addresses, since wrapping one in an array costs more than a small kernel."""
+"""Memory for the kernels. They take addresses, because wrapping a tensor in an array costs more than a small kernel."""
 
 import weakref
 from collections import defaultdict
@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# A kernel is compiled once for each element type, and is told the type by a value of it.
+# A kernel is compiled once for each element type. An argument named `like` is a dummy value that selects the type.
 Like = np.float32 | np.uint16
 FLOAT32, INT32, INT64 = np.float32(0), np.int32(0), np.int64(0)
 LIKE: dict[torch.dtype, Like] = {torch.float32: FLOAT32, torch.bfloat16: np.uint16(0)}
 
-ROW_GRAIN = 8  # For fewer rows of light work, waking the other threads costs more than they save.
+ROW_GRAIN = 8  # With fewer rows of light work than this, waking other threads costs more than it saves.
 _CACHE_LINE = 64
 
 
 def large_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """numpy asks Linux for huge pages and torch does not. Streaming through them misses the TLB far less."""
+    """Allocate with numpy, which unlike torch asks Linux for huge pages. They cause far fewer TLB misses."""
     size = prod(shape) * dtype.itemsize
     memory = np.empty(size + _CACHE_LINE, dtype=np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
@@ -28,7 +28,7 @@ def large_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 class Workspace:
-    """Memory that stays put, so that recorded commands can name it. A piece is lent again once its tensor is gone."""
+    """Memory that never moves, so recorded commands can keep its addresses. A piece is reused when its tensor dies."""
 
     def __init__(self) -> None:
         self._unused: defaultdict[int, list[np.ndarray]] = defaultdict(list)
@@ -36,14 +36,16 @@ class Workspace:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = prod(shape) * dtype.itemsize
-        unused = self._unused[capacity := 1 << (size - 1).bit_length()]
+        capacity = 1 << (size - 1).bit_length()  # The next power of two.
+        unused = self._unused[capacity]
         piece = unused.pop() if unused else large_empty([capacity], torch.uint8).numpy()
         self._by_address[piece.ctypes.data] = piece
-        weakref.finalize(lent := piece[:size], unused.append, piece)
-        return torch.from_numpy(lent).view(dtype).view(shape)
+        in_use = piece[:size]
+        weakref.finalize(in_use, unused.append, piece)
+        return torch.from_numpy(in_use).view(dtype).view(shape)
 
-    def unheld(self, tensor: Tensor) -> Tensor:
-        """A view of a lent tensor's memory that does not keep it from being lent again."""
+    def weak_view(self, tensor: Tensor) -> Tensor:
+        """A view of a tensor from `empty` that does not stop its memory from being reused."""
         piece = self._by_address[tensor.data_ptr()]
         return torch.from_numpy(piece[: tensor.nbytes]).view(tensor.dtype).view(tensor.shape)
 
@@ -52,6 +54,6 @@ workspace: ContextVar[Workspace | None] = ContextVar("workspace", default=None)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """For the output of a kernel that may be recorded."""
+    """Allocate a kernel's output. While a step is being recorded, the memory comes from the workspace."""
     current = workspace.get()
     return current.empty(shape, dtype) if current else torch.empty(shape, dtype=dtype)

@@ -1,4 +1,4 @@
-"""The inner loop of every matrix product here: up to six vectors of outputs, summed in registers.
+"""The inner loop of every matrix product on the CPU. It sums a tile, of up to six output vectors, in registers.
 
 Each output is summed in one fixed order, so a token's result does not depend on what shares its batch.
 """
@@ -67,9 +67,9 @@ def store_tile(rows: int, target: Pointer, stride: int, tile: Tile) -> None:
 def multiply(
     rows: int, panels: int, tile: Tile, a: Pointer, a_stride: int, b: Pointer, depth: int, upcoming: Pointer
 ) -> Tile:
-    """`tile` plus a[rows, depth] @ b[panels, depth, LANES], while fetching as much again from `upcoming`.
+    """`tile` plus a[rows, depth] @ b[panels, depth, LANES], while prefetching the size of `b` from `upcoming`.
 
-    The tile's vector number n is row n // panels of panel n % panels. Both counts must be constants.
+    Vector n of the tile is row n // panels of panel n % panels. `rows` and `panels` must be compile-time constants.
     """
 
     def add_product(n: int, k: int, total: Vector) -> Vector:

@@ -1,4 +1,4 @@
-"""The best few logits of each row, in one pass that most of the vocabulary skips a vector at a time."""
+"""The best few logits of each row, in one pass. A run of logits with no candidate costs one vectorised check."""
 
 import numpy as np
 import torch
@@ -9,13 +9,13 @@ from genq_engine.kernels.cpu.launch import kernel
 from genq_engine.kernels.cpu.simd import Pointer, pointer, read
 from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like
 
-_LONGEST = 256  # Insertion's cost grows with the square of k, so longer lists are sorted.
+_MAX_INSERTION_K = 256  # The cost of insertion grows with the square of k, so a larger k uses a sort.
 _RUN = 64
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     rows, size = logits.shape
-    if k > _LONGEST:
+    if k > _MAX_INSERTION_K:
         return _by_sorting(logits, k)
     best, ids = torch.empty(rows, k, dtype=torch.float32), torch.empty(rows, k, dtype=torch.int64)
     _top_k(rows, 1, best.data_ptr(), ids.data_ptr(), k, logits.data_ptr(), size, LIKE[logits.dtype])
@@ -37,7 +37,7 @@ def _by_sorting(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 @kernel
 def _rank_keys(row: int, out: int, logits: int, size: int, like: Like) -> None:
-    """Keys that rise in rank order, with the token's id as their low half."""
+    """An int64 key for each logit, lowest for the best. Its low 32 bits are the token's id."""
     source, keys = pointer(logits, like) + row * size, pointer(out, INT64) + row * size
     for token in range(size):
         logit = read(source + token)
@@ -52,11 +52,12 @@ def _top_k(row: int, best_out: int, ids_out: int, k: int, logits: int, size: int
     for token in range(k):
         _insert(best, ids, token, read(source + token), token)
     for first in range(k, size, _RUN):
-        run, worst = min(_RUN, size - first), best[k - 1]
-        contested = False
+        run = min(_RUN, size - first)
+        worst = best[k - 1]
+        has_candidate = False
         for i in range(run):
-            contested |= not read(source + (first + i)) <= worst
-        if contested:
+            has_candidate |= not read(source + (first + i)) <= worst
+        if has_candidate:
             for token in range(first, first + run):
                 if _outranks(read(source + token), best[k - 1]):
                     _insert(best, ids, k - 1, read(source + token), token)
@@ -68,8 +69,8 @@ def _outranks(a: np.float32, b: np.float32) -> bool:
 
 
 @inlined
-def _insert(best: Pointer, ids: Pointer, place: int, logit: np.float32, token: int) -> None:
-    while place and _outranks(logit, best[place - 1]):
-        best[place], ids[place] = best[place - 1], ids[place - 1]
-        place -= 1
-    best[place], ids[place] = logit, token
+def _insert(best: Pointer, ids: Pointer, rank: int, logit: np.float32, token: int) -> None:
+    while rank and _outranks(logit, best[rank - 1]):
+        best[rank], ids[rank] = best[rank - 1], ids[rank - 1]
+        rank -= 1
+    best[rank], ids[rank] = logit, token

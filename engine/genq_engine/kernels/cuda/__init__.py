@@ -15,9 +15,9 @@ from genq_engine.kernels.reference import Forward, Kernels, Model
 
 
 class CudaKernels(Kernels):
-    """The kernels take addresses, so tensors are made contiguous here. None of them waits for the card."""
+    """The kernels take raw addresses, so this class makes every tensor contiguous. No method waits for the GPU."""
 
-    logits_at_once = 2**24  # Ranking whole rows takes tens of bytes for each, which the KV cache then goes without.
+    logits_at_once = 2**24  # Ranking takes tens of bytes for each logit, and the KV cache loses that memory.
     finds_nucleus_unranked = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
@@ -62,7 +62,7 @@ class CudaKernels(Kernels):
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if k * top_k.GROUP > logits.shape[1]:
             return super().top_k(logits, k)
-        return top_k.top_k(_with_whole_rows(logits), k)
+        return top_k.top_k(_with_contiguous_rows(logits), k)
 
     def keep_nucleus(self, logits: Tensor, top_p: Tensor) -> None:
         if logits.dtype != torch.float32 or logits.stride(1) != 1:
@@ -73,6 +73,6 @@ class CudaKernels(Kernels):
         return passes.draw(logits.float().contiguous(), draws)
 
 
-def _with_whole_rows(logits: Tensor) -> Tensor:
-    """A vocabulary that is cut from a wider head needs no copy."""
+def _with_contiguous_rows(logits: Tensor) -> Tensor:
+    """Gaps between rows are allowed, so logits that were sliced from a wider output layer need no copy."""
     return logits if logits.stride(1) == 1 else logits.contiguous()

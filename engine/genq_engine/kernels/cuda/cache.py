@@ -6,8 +6,6 @@ from torch import Tensor
 
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
 
-NO_SLOT = -1  # That of a token which only pads a batch. It writes nothing and attends to nothing.
-
 _RUN = 1024
 
 
@@ -20,9 +18,9 @@ def rotate_and_store(
     batch: Batch,
 ) -> Tensor:
     query = qkv.new_empty(len(qkv), layer.heads, layer.head_dim)
-    q_norm, k_norm = qk_norms or (Norm(rope, 0.0),) * 2  # Never read.
+    q_norm, k_norm = qk_norms or (Norm(rope, 0.0),) * 2  # Without norms, these arguments are never read.
     _rotate_and_store[(len(qkv), 2)](
-        query, cache.keys, cache.values, qkv, batch.slots, batch.positions, rope,
+        query, cache.keys, cache.values, qkv, batch.slots, batch.rope_positions, rope,
         q_norm.weight, k_norm.weight, q_norm.epsilon, k_norm.epsilon, qk_norms is not None,
         layer.heads, layer.kv_heads, layer.head_dim // 2, _RUN,
         *map(triton.next_power_of_2, (layer.heads, layer.kv_heads, layer.head_dim // 2)),
@@ -40,16 +38,17 @@ def _store(
     keys: tl.tensor, values: tl.tensor, key_value: tl.tensor, slots: tl.tensor, SIZE: tl.constexpr, RUN: tl.constexpr
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    slot, source = tl.load(slots + token), key_value + 2 * token * SIZE
-    if slot >= 0:
+    slot = tl.load(slots + token)
+    source = key_value + 2 * token * SIZE
+    if slot >= 0:  # Padding has `NO_SLOT`.
         _copy(keys + slot * SIZE, source, SIZE, RUN)
         _copy(values + slot * SIZE, source + SIZE, SIZE, RUN)
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
+@triton.jit(do_not_specialize_on_alignment=["slots", "rope_positions"])
 def _rotate_and_store(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, qkv: tl.tensor,
-    slots: tl.tensor, positions: tl.tensor, rope: tl.tensor,
+    slots: tl.tensor, rope_positions: tl.tensor, rope: tl.tensor,
     q_norm: tl.tensor, k_norm: tl.tensor, q_epsilon: tl.tensor, k_epsilon: tl.tensor, NORMED: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr,
     PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr,
@@ -58,8 +57,9 @@ def _rotate_and_store(
     token = tl.program_id(0).to(tl.int64)
     q_size: tl.constexpr = HEADS * 2 * HALF
     kv_size: tl.constexpr = KV_HEADS * 2 * HALF
-    source, slot = qkv + token * (q_size + 2 * kv_size), tl.load(slots + token)
-    angles = rope + tl.load(positions + token) * (2 * HALF)
+    source = qkv + token * (q_size + 2 * kv_size)
+    slot = tl.load(slots + token)
+    angles = rope + tl.load(rope_positions + token) * (2 * HALF)
     if tl.program_id(1) == 0:
         _rotate(
             query + token * q_size, source, angles, q_norm, q_epsilon, NORMED, HEADS, HALF, PADDED_HEADS, PADDED_HALF
@@ -78,21 +78,22 @@ def _rotate(
     HEADS: tl.constexpr, HALF: tl.constexpr, PADDED_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     heads, dims = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
-    places, in_half = heads * (2 * HALF) + dims, dims < HALF
-    inside = (heads < HEADS) & in_half
-    low = tl.load(source + places, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF + places, inside, 0.0).to(tl.float32)
+    offsets = heads * (2 * HALF) + dims
+    in_half = dims < HALF
+    mask = (heads < HEADS) & in_half
+    low = tl.load(source + offsets, mask, 0.0).to(tl.float32)
+    high = tl.load(source + HALF + offsets, mask, 0.0).to(tl.float32)
     if NORMED:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
         low = low * scale * tl.load(norm + dims, in_half, 0.0)
         high = high * scale * tl.load(norm + HALF + dims, in_half, 0.0)
     cos, sin = tl.load(angles + dims, in_half, 0.0), tl.load(angles + HALF + dims, in_half, 0.0)
-    tl.store(out + places, low * cos - high * sin, inside)
-    tl.store(out + HALF + places, high * cos + low * sin, inside)
+    tl.store(out + offsets, low * cos - high * sin, mask)
+    tl.store(out + HALF + offsets, high * cos + low * sin, mask)
 
 
 @triton.jit
 def _copy(out: tl.tensor, source: tl.tensor, SIZE: tl.constexpr, RUN: tl.constexpr) -> None:
     for first in tl.static_range(0, SIZE, RUN):
-        places = first + tl.arange(0, RUN)
-        tl.store(out + places, tl.load(source + places, places < SIZE), places < SIZE)
+        offsets = first + tl.arange(0, RUN)
+        tl.store(out + offsets, tl.load(source + offsets, offsets < SIZE), offsets < SIZE)

@@ -1,10 +1,10 @@
-"""What the kernels need to know of a GPU."""
+"""What the kernels need to know about a GPU."""
 
 from typing import NamedTuple, Self
 
 import torch
 
-_RESERVED_SHARED_MEMORY = 1024  # CUDA keeps so much of a multiprocessor's for each block.
+_RESERVED_SHARED_MEMORY = 1024  # CUDA reserves this many bytes of shared memory for each thread block.
 
 
 class Card(NamedTuple):

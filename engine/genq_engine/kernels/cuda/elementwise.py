@@ -12,7 +12,8 @@ _GATE_RUN = 1024
 
 def add_norm(x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
     rows, size = x.shape
-    out, padded = torch.empty_like(x), triton.next_power_of_2(size)
+    out = torch.empty_like(x)
+    padded = triton.next_power_of_2(size)
     if rows:
         warps = min(max(padded // 512, 1), 16)
         _add_norm[(rows,)](out, x, residual, norm.weight, norm.epsilon, size, padded, num_warps=warps)
@@ -33,16 +34,20 @@ def _add_norm(
     size: tl.tensor, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, PADDED)
-    places, inside = tl.program_id(0).to(tl.int64) * size + columns, columns < size
-    total = tl.load(residual + places, inside, 0.0) + tl.load(x + places, inside, 0.0).to(tl.float32)
-    tl.store(residual + places, total, inside)
+    offsets = tl.program_id(0).to(tl.int64) * size + columns
+    mask = columns < size
+    total = tl.load(residual + offsets, mask, 0.0) + tl.load(x + offsets, mask, 0.0).to(tl.float32)
+    tl.store(residual + offsets, total, mask)
     scale = tl.rsqrt(tl.sum(total * total, 0) / size + epsilon)
-    tl.store(out + places, total * scale * tl.load(weight + columns, inside, 0.0), inside)
+    tl.store(out + offsets, total * scale * tl.load(weight + columns, mask, 0.0), mask)
 
 
 @triton.jit
 def _gate(out: tl.tensor, gate_up: tl.tensor, size: tl.tensor, RUN: tl.constexpr) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUN + tl.arange(0, RUN)
-    source, inside = gate_up + 2 * row * size + columns, columns < size
-    gate, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + size, inside, 0.0).to(tl.float32)
-    tl.store(out + row * size + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * RUN + tl.arange(0, RUN)
+    source = gate_up + 2 * row * size + columns
+    mask = columns < size
+    gate = tl.load(source, mask, 0.0).to(tl.float32)
+    up = tl.load(source + size, mask, 0.0).to(tl.float32)
+    tl.store(out + row * size + columns, gate / (1 + tl.exp(-gate)) * up, mask)

@@ -1,13 +1,12 @@
 """Replays small steps from CUDA graphs, which launch a whole forward pass in one call.
 
-Graphs go by a step's number of tokens, whatever their spans, so drafts and short prompts use them as decoding does.
-All are recorded while the engine loads, and none while it serves.
+A graph is chosen by the step's number of tokens alone, so drafts and short prompts use the same graphs as decoding.
+Every graph is recorded while the engine loads.
 """
 
 import warnings
 from bisect import bisect_left
 from functools import partial
-from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -16,19 +15,20 @@ from genq_engine.kernels.batch import Batch, Span, StepLimits
 from genq_engine.kernels.cuda.attention import is_narrow
 from genq_engine.kernels.cuda.capture import Recorder
 from genq_engine.kernels.cuda.check import is_close
-from genq_engine.kernels.cuda.padding import PaddedBatch, bucket_sizes
+from genq_engine.kernels.cuda.padding import PaddedBatch, bucket_sizes, new_tables
 from genq_engine.kernels.reference import Forward, Kernels
 
 
 class Graphs:
     def __init__(self, forward: Forward, padded: list[PaddedBatch], recorder: Recorder) -> None:
-        """`padded` is in order of size."""
+        """`padded` has a batch for each size that gets a graph, smallest first."""
         self._forward = forward
         self._padded = padded
         self._sizes = [len(each.batch.token_ids) for each in padded]
         self._logits = torch.empty_like(forward(padded[-1].batch))
-        # Largest first, so that the rest fit in the memory that it used.
-        self._replays = [recorder.record(partial(self._run, each.batch)) for each in reversed(padded)][::-1]
+        # The largest graph is recorded first, so that the others fit in the memory that it used.
+        self._replays = [recorder.record(partial(self._run, each.batch)) for each in reversed(padded)]
+        self._replays.reverse()
 
     def __call__(self, batch: Batch) -> Tensor:
         bucket = bisect_left(self._sizes, len(batch.token_ids))
@@ -44,20 +44,32 @@ class Graphs:
 
 @torch.inference_mode()
 def with_graphs(forward: Forward, kernels: Kernels, limits: StepLimits, recorder: Recorder) -> Forward:
-    """Call it before any job holds a block: its trial writes to the first."""
-    sizes, width = bucket_sizes(limits.replayed_tokens), -(-limits.context // kernels.block_size)
-    tables = torch.zeros(sizes[-1], width, dtype=torch.int64, device=kernels.device)
-    # Each size is tried, since a mixture of experts may be computed in another way for more tokens.
-    every_size = (PaddedBatch(size, tables) for size in sizes)
-    padded = list(takewhile(lambda each: not recorder.waits_for_card(partial(forward, each.batch)), every_size))
-    # It fills a bucket, so that most of its products are rounded in the same way with and without a graph.
-    # Its first token has no logits, so that a mix-up of rows shows.
-    trial = Batch.pack([Span([1, 2], 0, [0], 1)], kernels.block_size, kernels.device)
+    """Return `forward` with graphs for its small steps, or unchanged with a warning if graphs cannot serve it.
+
+    Call this before any job holds a block, because it writes to block 0.
+    """
+    sizes = bucket_sizes(limits.replayed_tokens)
+    table_width = -(-limits.context // kernels.block_size)
+    tables = new_tables(sizes[-1], table_width, kernels.device)
+    padded = []
+    # Every size is checked, because a mixture of experts may use another algorithm for more tokens.
+    for size in sizes:
+        candidate = PaddedBatch(size, tables)
+        if recorder.waits_for_card(partial(forward, candidate.batch)):
+            break
+        padded.append(candidate)
     if len(padded) < 2:
-        reason = "its forward pass reads values back from the card"
-    elif is_close((graphs := Graphs(forward, padded, recorder))(trial), forward(trial)):
-        return graphs
-    else:
-        reason = "replaying its forward pass gave other logits"
+        return _without_graphs(forward, "its forward pass reads values back from the card")
+
+    graphs = Graphs(forward, padded, recorder)
+    # Two tokens fill a bucket exactly, so most products are rounded in the same way with and without a graph.
+    # Only the second token needs logits, so the comparison fails if the graph returns the wrong row.
+    test_batch = Batch.pack([Span([1, 2], 0, [0], 1)], kernels.block_size, kernels.device)
+    if not is_close(graphs(test_batch), forward(test_batch)):
+        return _without_graphs(forward, "replaying its forward pass gave other logits")
+    return graphs
+
+
+def _without_graphs(forward: Forward, reason: str) -> Forward:
     warnings.warn(f"This model runs without CUDA graphs, and so decodes more slowly: {reason}.", stacklevel=1)
     return forward

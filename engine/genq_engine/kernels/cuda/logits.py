@@ -1,4 +1,4 @@
-"""The sampler's passes over whole rows of float32 logits. A program takes a row, and the host is never asked."""
+"""The sampler's passes over whole rows of float32 logits. Each program takes one row. Nothing is read back."""
 
 import torch
 import triton
@@ -43,17 +43,20 @@ def _draw(
     places: tl.tensor, probabilities: tl.tensor, logits: tl.tensor, size: tl.tensor,
     draws: tl.tensor, draws_stride: tl.tensor, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rounding may leave the draw unreached, and then the last live column is taken. A removed one never is."""
+    """If rounding keeps the sum from reaching the draw, this picks the last token that was not removed."""
     index, columns = tl.program_id(0).to(tl.int64), tl.arange(0, RUN)
     row = logits + index * size
     best, mass = _best_and_mass(row, size, RUN)
-    left, first, found, last_live = tl.load(draws + index * draws_stride) * mass, 0, size, 0
+    remaining = tl.load(draws + index * draws_stride) * mass
+    first = 0
+    found = size  # Until a column is found.
+    last_live = 0
     while (first < size) & (found == size):
         ids = first + columns
         weights = tl.exp(tl.load(row + ids, ids < size, _REMOVED) - best)
-        found = tl.min(tl.where((weights > 0) & (tl.cumsum(weights, 0) > left), ids, size), 0)
+        found = tl.min(tl.where((weights > 0) & (tl.cumsum(weights, 0) > remaining), ids, size), 0)
         last_live = tl.maximum(last_live, tl.max(tl.where(weights > 0, ids, 0), 0))
-        left -= tl.sum(weights, 0)
+        remaining -= tl.sum(weights, 0)
         first += RUN
     place = tl.where(found < size, found, last_live)
     tl.store(places + index, place)
@@ -64,14 +67,16 @@ def _draw(
 def _keep_nucleus(
     logits: tl.tensor, stride: tl.tensor, size: tl.tensor, top_ps: tl.tensor, top_p_stride: tl.tensor, RUN: tl.constexpr
 ) -> None:
-    """Bisects for the last logit that is kept. Both bounds move to logits that occur, so 32 passes are the most."""
+    """Bisects for the lowest logit that is kept, in at most 32 passes. Each bound moves to a logit of the row."""
     index, columns = tl.program_id(0).to(tl.int64), tl.arange(0, RUN)
-    row, top_p = logits + index * stride, tl.load(top_ps + index * top_p_stride)
+    row = logits + index * stride
+    top_p = tl.load(top_ps + index * top_p_stride)
     best, mass = _best_and_mass(row, size, RUN)
     if (top_p >= 1) | (mass != mass):  # The draw will report a NaN.
         return
-    # The logits above `high` have the mass `above`, which is too little. Those from `low` on have enough.
-    wanted, above = tl.maximum(top_p * mass, 0.5), 0.0
+    # The logits above `high` have the mass `above`, which is less than `wanted`. Those at or above `low` have enough.
+    wanted = tl.maximum(top_p * mass, 0.5)  # The best token weighs 1, so it is always kept.
+    above = 0.0
     low, high = ordered(best - 128), ordered(best)
     while low < high:
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
@@ -87,7 +92,7 @@ def _keep_nucleus(
         low = tl.where(found >= wanted, tl.min(next_up, 0), low)
         high = tl.where(found >= wanted, high, tl.max(next_down, 0))
         above = tl.where(found >= wanted, above, found)
-    ties = 0  # Of the logits that equal the last, the lowest ids are kept.
+    ties = 0  # Among the tokens that tie with the lowest kept logit, the lower ids are kept.
     for first in range(0, size, RUN):
         run = tl.load(row + first + columns, first + columns < size, _REMOVED)
         keys = ordered(run)

@@ -1,38 +1,76 @@
-"""Puts a batch into buffers that never move, padded to one of a few sizes, since a graph fixes shapes and addresses."""
+"""Copies a batch into buffers that never move, padded to one of a few sizes. A graph fixes shapes and addresses."""
 
+from typing import Any
+
+import numpy as np
 import torch
+from torch import Tensor
 
-from genq_engine.kernels.batch import Batch
-from genq_engine.kernels.cuda.cache import NO_SLOT
+from genq_engine.kernels.batch import INPUTS, Batch
+from genq_engine.kernels.inputs import Input, Padding, Per
 
 
-def bucket_sizes(most_tokens: int) -> list[int]:
-    """Padding costs little while a step's time goes on reading the weights, and more after that."""
+def bucket_sizes(max_tokens: int) -> list[int]:
+    """The numbers of tokens that get a graph, in rising order."""
     sizes = [1]
-    while (last := sizes[-1]) < most_tokens:
-        sizes.append(last + (last if last < 16 else 16 if last < 64 else 32 if last < 256 else 64))
+    while sizes[-1] < max_tokens:
+        sizes.append(sizes[-1] + _gap_after(sizes[-1]))
     return sizes
 
 
+def _gap_after(size: int) -> int:
+    """Small sizes double, because a small step spends its time reading the weights and padding is nearly free."""
+    if size < 16:
+        return size
+    if size < 64:
+        return 16
+    return 32 if size < 256 else 64
+
+
+def new_tables(max_tokens: int, table_width: int, device: torch.device) -> dict[str, Tensor]:
+    """Buffers for the inputs that have an entry for each block. They are large, so all the sizes share them."""
+    shape = Per.BLOCK.largest_shape(max_tokens, table_width)
+    return {
+        name: torch.zeros(shape, dtype=_torch_dtype(declared), device=device)
+        for name, declared in INPUTS.items()
+        if declared.per is Per.BLOCK
+    }
+
+
 class PaddedBatch:
-    """`batch` has `size` tokens, spans and rows of logits. Until it is filled, all of it is padding.
+    """`batch` has `size` tokens, spans and rows of logits. Until the first `fill`, all of it is padding."""
 
-    The padding is one more span, whose tokens have no slot, and then empty spans.
-    """
-
-    def __init__(self, size: int, block_tables: torch.Tensor) -> None:
-        """Batches of several sizes may share `block_tables`. Its stale entries are never read."""
-        self._blank = torch.zeros(6, size + 1, dtype=torch.int64, device=block_tables.device)
-        self._blank[2], self._blank[4, 1:] = NO_SLOT, size
-        self._buffer = self._blank.clone()
-        token_ids, positions, slots, token_spans, _, logit_rows = self._buffer[:, :size]
-        self.batch = Batch(token_ids, positions, slots, token_spans, self._buffer[4], block_tables[:size], logit_rows)
+    def __init__(self, size: int, tables: dict[str, Tensor]) -> None:
+        self._size = size
+        inputs: dict[str, Any] = {name: table[:size] for name, table in tables.items()}
+        # Every other input is one row of a single buffer, so that one copy restores the padding of them all.
+        names = [name for name in INPUTS if name not in tables]
+        self._buffer = tables["block_tables"].new_zeros(len(names), size + 1, dtype=torch.int64)
+        for name, row in zip(names, self._buffer, strict=True):
+            declared = INPUTS[name]
+            (length,) = declared.per.largest_shape(size)
+            (empty_length,) = declared.per.largest_shape(0)  # Even an empty batch has the span boundary 0.
+            inputs[name] = row.view(_torch_dtype(declared))[:length]
+            inputs[name][empty_length:] = declared.padding_value(size, spans=0)
+        self._blank = self._buffer.clone()
+        self.batch = Batch(**inputs)
 
     def fill(self, batch: Batch) -> None:
-        padded, (spans, width) = self.batch, batch.block_tables.shape
         self._buffer.copy_(self._blank)
-        for name in ("token_ids", "positions", "slots", "token_spans", "span_starts", "logit_rows"):
-            given = getattr(batch, name)
-            getattr(padded, name)[: len(given)].copy_(given)
-        padded.token_spans[len(batch.token_ids) :].fill_(spans)
-        padded.block_tables[:spans, :width].copy_(batch.block_tables)
+        for name, declared in INPUTS.items():
+            buffer = getattr(self.batch, name)
+            values = getattr(batch, name)
+            if _needs_own_fill(declared) and values.shape != buffer.shape:
+                buffer.fill_(declared.padding_value(self._size, len(batch.block_tables)))
+            buffer[tuple(map(slice, values.shape))].copy_(values)
+
+
+def _needs_own_fill(declared: Input) -> bool:
+    """Whether the blank buffer cannot supply this input's padding."""
+    if declared.per is Per.BLOCK:
+        return declared.padding is not Padding.NEVER_READ
+    return declared.padding is Padding.SPAN_COUNT
+
+
+def _torch_dtype(declared: Input) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, declared.dtype)).dtype

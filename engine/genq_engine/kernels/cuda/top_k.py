@@ -1,6 +1,7 @@
 """The best few logits of each row, with one pass over the vocabulary and no sort of it.
 
-The best k lie within the k groups whose own best are highest, so only those groups are looked at again.
+The vocabulary is cut into groups. The best k logits lie in the k groups with the highest maxima, so only those
+groups are read again.
 """
 
 import torch
@@ -24,8 +25,9 @@ def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if k == 1:
         keys = keys.amax(dim=1, keepdim=True)
     else:
-        leaders, keys = keys.topk(k, dim=1, sorted=False).indices.contiguous(), keys.new_empty(rows, k * GROUP)
-        _keys_of_groups[(rows, triton.cdiv(k, _GROUPS_AT_ONCE))](keys, leaders, k, logits, *shape)
+        best_groups = keys.topk(k, dim=1, sorted=False).indices.contiguous()
+        keys = keys.new_empty(rows, k * GROUP)
+        _keys_of_groups[(rows, triton.cdiv(k, _GROUPS_AT_ONCE))](keys, best_groups, k, logits, *shape)
         keys = keys.topk(k, dim=1).values
     ids = ~keys & _LAST_ID.value
     return logits.gather(1, ids).float(), ids
@@ -33,7 +35,7 @@ def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def ordered(logits: tl.tensor) -> tl.tensor:
-    """int32 in the order of the float32, with NaN highest and one value for 0 and -0."""
+    """Map float32 values to int32 values that sort in the same order. NaN is highest, and -0 equals 0."""
     bits = logits.to(tl.int32, bitcast=True)
     magnitude = bits & 0x7FFFFFFF
     return tl.where(magnitude > 0x7F800000, 0x7FFFFFFF, tl.where(bits < 0, -magnitude, magnitude))
@@ -41,7 +43,7 @@ def ordered(logits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rank_keys(row: tl.tensor, ids: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Distinct int64 that fall in rank order, from whose low bits the id can be read."""
+    """A distinct int64 key for each logit, higher for a better rank. Its low bits encode the token's id."""
     high = ordered(tl.load(row + ids, ids < size, 0.0).to(tl.float32)).to(tl.int64)
     return tl.where(ids < size, (high << 32) + (_LAST_ID - ids), _LOWEST_KEY)
 
@@ -57,10 +59,11 @@ def _best_of_groups(
 
 @triton.jit(do_not_specialize=["k", "stride", "size"], do_not_specialize_on_alignment=["logits"])
 def _keys_of_groups(
-    out: tl.tensor, leaders: tl.tensor, k: tl.tensor, logits: tl.tensor, stride: tl.tensor, size: tl.tensor,
+    out: tl.tensor, best_groups: tl.tensor, k: tl.tensor, logits: tl.tensor, stride: tl.tensor, size: tl.tensor,
     GROUP: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, members = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP)[None, :]
     places = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
-    keys = _rank_keys(logits + row * stride, tl.load(leaders + row * k + places, places < k, 0) * GROUP + members, size)
+    groups = tl.load(best_groups + row * k + places, places < k, 0)
+    keys = _rank_keys(logits + row * stride, groups * GROUP + members, size)
     tl.store(out + (row * k + places) * GROUP + members, keys, places < k)
