@@ -31,9 +31,13 @@ def before_the_draw(logits, chains, kernels="cpu"):
     """Each row's logits after the last stage, with None for a removed token."""
     logits = torch.tensor(logits, dtype=torch.float32)
     rows = torch.empty_like(logits)
-    for left in SAMPLERS[kernels].run_chain(logits, [chain.next_row() for chain in chains]):
-        removed = torch.full_like(rows[left.rows], -torch.inf)
-        rows[left.rows] = left.logits if left.token_ids is None else removed.scatter(1, left.token_ids, left.logits)
+    for candidates in SAMPLERS[kernels].run_chain(logits, [chain.next_row() for chain in chains]):
+        removed = torch.full_like(rows[candidates.rows], -torch.inf)
+        rows[candidates.rows] = (
+            candidates.logits
+            if candidates.token_ids is None
+            else removed.scatter(1, candidates.token_ids, candidates.logits)
+        )
     return [[None if logit == -torch.inf else logit for logit in row] for row in rows.tolist()]
 
 

@@ -1,4 +1,4 @@
-"""DRY's sequence breakers: from the strings that a job gives, to the runs of tokens that spell them."""
+"""DRY's sequence breakers: finds the token sequences that spell a job's breaker strings."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,13 +11,14 @@ from genq_engine.frontend.text.vocabulary import Vocabulary
 _LONGEST_STRING = 40  # Bytes
 _LONGEST_TAIL = 20  # Tokens
 
-# Any of these tokens, followed by just these. Thousands of tokens can begin one string, and they share the rest.
+# A spelling is (heads, tail): any one of the head tokens, followed by exactly the tail. Thousands of tokens can begin
+# the same string, so they share one tail.
 Spelling = tuple[Sequence[int] | np.ndarray, tuple[int, ...]]
 
 
 class Breakers:
     def __init__(self, spellings: Iterable[Spelling], vocab_size: int) -> None:
-        self.is_whole = np.zeros(vocab_size, dtype=bool)  # By token id: it is a breaker all by itself.
+        self.is_whole = np.zeros(vocab_size, dtype=bool)  # For each token id, whether that token alone is a breaker.
         self._heads: dict[tuple[int, ...], list[Sequence[int] | np.ndarray]] = defaultdict(list)
         for heads, tail in spellings:
             if tail:
@@ -29,7 +30,7 @@ class Breakers:
         self.longest = 1 + max(self._tail_lengths, default=0)
 
     def last_in(self, token_ids: Sequence[int], first: int) -> range | None:
-        """The breaker that starts last, at `first` or later. Of several that start there, the longest."""
+        """The range of the last breaker that starts at index `first` or later. On a tie, the longest one wins."""
         for start in range(len(token_ids) - 1, max(first, 0) - 1, -1):
             if start + 1 < len(token_ids) and token_ids[start + 1] in self._second_tokens:
                 for length in self._tail_lengths:
@@ -49,13 +50,13 @@ def breakers_for(strings: tuple[str, ...], vocabulary: Vocabulary) -> Breakers:
 
 @lru_cache(maxsize=256)
 def _spellings(string: bytes, vocabulary: Vocabulary) -> list[Spelling]:
-    starts = tuple(string[:cut] for cut in range(1, len(string)))
-    heads: dict[bytes, list[int]] = defaultdict(list)  # By how much of the string they hold.
+    prefixes = tuple(string[:cut] for cut in range(1, len(string)))
+    heads: dict[bytes, list[int]] = defaultdict(list)  # Grouped by the prefix of the string that they hold.
     for token_id, piece in enumerate(vocabulary.pieces):
         if string in piece:
             heads[string].append(token_id)
-        elif piece.endswith(starts):
-            for start in filter(piece.endswith, starts):
-                heads[start].append(token_id)
-    tails = {start: vocabulary.encode(string[len(start) :]) if start != string else [] for start in heads}
-    return [(np.array(heads[start], dtype=np.int32), tuple(tail[:_LONGEST_TAIL])) for start, tail in tails.items()]
+        elif piece.endswith(prefixes):
+            for prefix in filter(piece.endswith, prefixes):
+                heads[prefix].append(token_id)
+    tails = {prefix: vocabulary.encode(string[len(prefix) :]) if prefix != string else [] for prefix in heads}
+    return [(np.array(heads[prefix], dtype=np.int32), tuple(tail[:_LONGEST_TAIL])) for prefix, tail in tails.items()]

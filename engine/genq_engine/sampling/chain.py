@@ -1,4 +1,4 @@
-"""One job's side of sampling: what it remembers of its text, and what it asks of the sampler each step."""
+"""One job's sampling state, from which each step gets the `Row` that the sampler needs."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,13 +19,14 @@ from genq_protocol import Sampling
 class Row(NamedTuple):
     """All that the sampler needs to turn one row of logits into a token."""
 
-    knobs: RowSettings
-    allowed: Bits | None = None
-    edits: tuple[Edit | None, ...] = (None,) * 5  # Two for the model's rules, and then bias, penalties and DRY.
+    settings: RowSettings
+    allowed: Bits | None = None  # None allows every token.
+    # In the order in which they apply: two from the model's rules, then logit bias, the penalties and DRY.
+    edits: tuple[Edit | None, ...] = (None,) * 5
 
 
 class Chain:
-    """Apart from `mu`, its state follows from the tokens pushed, so replaying them rebuilds it."""
+    """Except for `mu`, a chain's state depends only on its tokens, so pushing them again rebuilds it."""
 
     def __init__(
         self,
@@ -36,14 +37,14 @@ class Chain:
         breakers: Breakers | None = None,
         rules: JobRules | None = None,
     ) -> None:
-        """`sampling` has its defaults filled in. `breakers` is needed if it has DRY on."""
+        """`sampling` must have its defaults filled in. DRY is applied only if `breakers` is given."""
         self.mu = mirostat.first_mu(sampling) if sampling.mirostat else None
         self._sampling = sampling
         self._position = 0
-        self._knobs = RowSettings.of(sampling, vocab_size)
+        self._settings = RowSettings.of(sampling, vocab_size)
         self._rules = rules
         if rules:
-            self._knobs = self._knobs._replace(epsilon_cutoff=rules.epsilon_cutoff, eta_cutoff=rules.eta_cutoff)
+            self._settings = self._settings._replace(epsilon_cutoff=rules.epsilon_cutoff, eta_cutoff=rules.eta_cutoff)
         self._restrictions = Restrictions(sampling, stop_ids, vocab_size)
         self._bias = bias_edit(sampling.logit_bias)
         self._penalties = self._dry = None
@@ -58,15 +59,22 @@ class Chain:
 
     def next_row(self, by_grammar: Bits | None = None) -> Row:
         """Raises `JobFailed` if no token is allowed."""
-        seed, chance = self._sampling.seed or 0, self._sampling.xtc_probability
-        knobs = self._knobs._replace(mu=self.mu or 0.0, draw=uniform(seed, self._position))
-        if chance and uniform(seed, self._position, "xtc") >= chance:
-            knobs = knobs._replace(xtc_threshold=math.inf)
-        edits = self._bias, self._penalties.edit() if self._penalties else None, self._dry.edit() if self._dry else None
-        if not self._rules:
-            return Row(knobs, self._restrictions.allowed(self._position, by_grammar), (None, None, *edits))
-        allowed = self._restrictions.allowed(self._position, by_grammar, list(self._rules.masks()))
-        return Row(knobs, allowed, (*self._rules.edits(), *edits))
+        settings = self._next_settings()
+        penalties = self._penalties.edit() if self._penalties else None
+        dry = self._dry.edit() if self._dry else None
+        rule_masks = list(self._rules.masks()) if self._rules else []
+        allowed = self._restrictions.allowed(self._position, by_grammar, rule_masks)
+        rule_edits = self._rules.edits() if self._rules else (None, None)
+        return Row(settings, allowed, (*rule_edits, self._bias, penalties, dry))
+
+    def _next_settings(self) -> RowSettings:
+        """The job's settings with this token's random choices: its draw, and whether XTC applies."""
+        seed = self._sampling.seed or 0
+        settings = self._settings._replace(mu=self.mu or 0.0, draw=uniform(seed, self._position))
+        xtc_probability = self._sampling.xtc_probability
+        if xtc_probability and uniform(seed, self._position, "xtc") >= xtc_probability:
+            return settings._replace(xtc_threshold=math.inf)
+        return settings
 
     def push(self, token_id: int) -> None:
         self._position += 1
@@ -78,6 +86,6 @@ class Chain:
             self._dry.push(token_id)
 
     def adapt(self, probability: float) -> None:
-        """Take the probability with which the last token was drawn."""
+        """Update mirostat's state, given the probability with which the last token was drawn."""
         if self.mu is not None:
             self.mu = mirostat.next_mu(self.mu, probability, self._sampling)

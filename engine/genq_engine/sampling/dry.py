@@ -13,19 +13,21 @@ _LOG_OF_LARGEST_FLOAT32 = 88.7228391
 
 
 class Dry:
-    """Keeps, for each distance back, how many tokens the end of the text shares with the text that far before.
+    """For each distance d, tracks the run: how many of the text's last tokens equal the tokens d inverse before them.
 
-    A new token lengthens or resets each of those runs, which is one vector operation over the window.
+    A new token either lengthens or resets each run, which takes one vector operation over the window.
     """
 
     def __init__(self, sampling: Sampling, breakers: Breakers, prompt: Sequence[int]) -> None:
-        self._multiplier, self._base = sampling.dry_multiplier, sampling.dry_base
-        self._allowed = sampling.dry_allowed_length
-        self._largest_exponent = self._base > 1.000001 and math.floor(_LOG_OF_LARGEST_FLOAT32 / math.log(self._base))
-        self._size = None if sampling.dry_penalty_last_n < 0 else sampling.dry_penalty_last_n
+        self._multiplier = sampling.dry_multiplier
+        self._base = sampling.dry_base
+        self._allowed_length = sampling.dry_allowed_length
+        # A larger exponent would overflow float32. 0 means that there is no limit.
+        self._max_exponent = math.floor(_LOG_OF_LARGEST_FLOAT32 / math.log(self._base)) if self._base > 1.000001 else 0
+        self._window_size = None if sampling.dry_penalty_last_n < 0 else sampling.dry_penalty_last_n
         self._breakers = breakers
-        self._history = list(prompt[-self._size :] if self._size else prompt)
-        self._breaker = breakers.last_in(self._history, 0)
+        self._history = list(prompt[-self._window_size :] if self._window_size else prompt)
+        self._last_breaker = breakers.last_in(self._history, 0)
         # Both are indexed by distance from the end of the text.
         self._window = np.array(self._history[::-1], dtype=np.int32)
         self._runs = np.array(_shared_starts(self._history[::-1]), dtype=np.int32)
@@ -36,31 +38,40 @@ class Dry:
 
     def push(self, token_id: int) -> None:
         self._history.append(token_id)
-        self._window = np.concatenate([[token_id], self._window], dtype=np.int32)[: self._size]
+        self._window = np.concatenate([[token_id], self._window], dtype=np.int32)[: self._window_size]
         if len(self._runs) < len(self._window):
             self._runs = np.concatenate([self._runs, [0]], dtype=np.int32)
         self._runs = (self._runs + 1) * (self._window == token_id)
-        # Only a breaker that ends here is new, and it counts unless the last one starts later.
-        first = max(len(self._history) - self._breakers.longest, self._breaker.start if self._breaker else 0)
-        self._breaker = self._breakers.last_in(self._history, first) or self._breaker
+        # Only a breaker that ends at this token is new. It replaces the last breaker, unless that one starts later.
+        last_start = self._last_breaker.start if self._last_breaker else 0
+        first = max(len(self._history) - self._breakers.longest, last_start)
+        self._last_breaker = self._breakers.last_in(self._history, first) or self._last_breaker
 
     def edit(self) -> Edit | None:
-        size, length = len(self._window), len(self._history)
-        limit = length - self._breaker.stop if self._breaker and self._breaker.start >= length - size else size
-        if limit < self._allowed or size <= self._allowed:
+        size = len(self._window)
+        limit = self._longest_repeat()
+        if limit < self._allowed_length or size <= self._allowed_length:
             return None
-        distances = np.flatnonzero(self._runs[1 : size - self._allowed + 1] >= self._allowed) + 1
+        distances = np.flatnonzero(self._runs[1 : size - self._allowed_length + 1] >= self._allowed_length) + 1
         if not len(distances):
             return None
         # A run may have begun before what is now the window.
         repeats = np.minimum(self._runs[distances], size - distances).clip(max=limit)
-        token_ids, places = np.unique(self._window[distances - 1], return_inverse=True)
+        # The token that followed each earlier occurrence is penalised, by the longest repeat that it would extend.
+        token_ids, inverse = np.unique(self._window[distances - 1], return_inverse=True)
         longest = np.zeros(len(token_ids), dtype=repeats.dtype)
-        np.maximum.at(longest, places, repeats)
+        np.maximum.at(longest, inverse, repeats)
         penalised = ~self._breakers.is_whole[token_ids]
-        exponents = (longest[penalised] - self._allowed).clip(max=self._largest_exponent or size)
+        exponents = (longest[penalised] - self._allowed_length).clip(max=self._max_exponent or size)
         with np.errstate(over="ignore"):
             return Edit(token_ids[penalised], self._multiplier * float(self._base) ** exponents)
+
+    def _longest_repeat(self) -> int:
+        """A repeat cannot reach back past the last breaker, or past the start of the window."""
+        breaker = self._last_breaker
+        if breaker and breaker.start >= len(self._history) - len(self._window):
+            return len(self._history) - breaker.stop
+        return len(self._window)
 
 
 def _shared_starts(items: list[int]) -> list[int]:

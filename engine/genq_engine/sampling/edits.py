@@ -1,4 +1,4 @@
-"""Logit bias, the penalties and DRY each change a few tokens of a row, and all in the same way."""
+"""An edit changes the logits of a few tokens in a row. Logit bias, the penalties and DRY are all edits."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from genq_engine.kernels.transfer import upload
 
-LARGEST = 3.4e38  # A live logit saturates here, so that it never turns into a removed or a broken one.
+# Logits are clamped to this size, because an overflow to -inf would remove a token and one to +inf would give NaN.
+LARGEST = 3.4e38
 
 
 class Edit(NamedTuple):
-    """Divide each token's logit by `repeat`, or multiply it if it is negative, and then subtract its amount."""
+    """Each token's logit is divided by `repeat` (multiplied, if it is negative), and then loses its amount."""
 
-    token_ids: np.ndarray  # No id twice.
+    token_ids: np.ndarray  # Distinct.
     amounts: np.ndarray
     repeat: float = 1.0
 
@@ -33,16 +34,18 @@ def apply_edits(logits: Tensor, by_row: Mapping[int, Edit]) -> None:
     """Change float32 logits in place, with the same few calls however many rows there are."""
     if not by_row:
         return
-    edits, counts = by_row.values(), [len(edit.token_ids) for edit in by_row.values()]
-    places = np.stack([np.repeat(list(by_row), counts), np.concatenate([edit.token_ids for edit in edits])])
+    edits = by_row.values()
+    counts = [len(edit.token_ids) for edit in edits]
+    indices = np.stack([np.repeat(list(by_row), counts), np.concatenate([edit.token_ids for edit in edits])])
     repeats = np.repeat([min(max(edit.repeat, 1 / LARGEST), LARGEST) for edit in edits], counts)
     amounts = np.concatenate([edit.amounts for edit in edits]).clip(-LARGEST, LARGEST)
-    rows, token_ids = upload(places, logits.device)
+    rows, token_ids = upload(indices, logits.device)
     repeat, amount = upload(np.stack([repeats, amounts], dtype=np.float32), logits.device)
     before = logits[rows, token_ids]
-    logits[rows, token_ids] = saturated(torch.where(before > 0, before / repeat, before * repeat) - amount, before)
+    after = torch.where(before > 0, before / repeat, before * repeat) - amount
+    logits[rows, token_ids] = saturated(after, before)
 
 
 def saturated(after: Tensor, before: Tensor) -> Tensor:
-    """`after`, kept finite wherever `before` was. It is overwritten."""
+    """`after` clamped to finite values, except that an infinite value of `before` is kept. Overwrites `after`."""
     return after.clamp_(-LARGEST, LARGEST).where(before.abs() != torch.inf, before)

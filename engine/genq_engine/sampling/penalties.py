@@ -1,4 +1,4 @@
-"""The repeat, frequency and presence penalties, from counts that are kept up as the window slides."""
+"""The repeat, frequency and presence penalties, from token counts that are updated as their window slides."""
 
 from array import array
 from collections import deque
@@ -13,12 +13,12 @@ from genq_protocol import Sampling
 class Penalties:
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
-        self._size = sampling.repeat_last_n or 0
-        self._window: deque[int] = deque()
-        self._place_of: dict[int, int] = {}
+        self._window_size = sampling.repeat_last_n or 0  # A negative size covers the whole text.
+        self._window: deque[int] = deque()  # For each token in the window, its index in the two arrays below.
+        self._index_of: dict[int, int] = {}
         self._token_ids, self._counts = array("q"), array("q")
         if sampling.penalize_prompt:
-            for token_id in prompt[-self._size :] if self._size > 0 else prompt:
+            for token_id in prompt[-self._window_size :] if self._window_size > 0 else prompt:
                 self.push(token_id)
 
     @staticmethod
@@ -27,18 +27,19 @@ class Penalties:
         return bool(is_set and sampling.repeat_last_n)
 
     def push(self, token_id: int) -> None:
-        place = self._place_of.setdefault(token_id, len(self._counts))
-        if place == len(self._counts):
+        index = self._index_of.setdefault(token_id, len(self._counts))
+        if index == len(self._counts):
             self._token_ids.append(token_id)
             self._counts.append(0)
-        self._counts[place] += 1
-        if self._size > 0:
-            self._window.append(place)
-            if len(self._window) > self._size:
+        self._counts[index] += 1
+        if self._window_size > 0:
+            self._window.append(index)
+            if len(self._window) > self._window_size:
                 self._counts[self._window.popleft()] -= 1
 
     def edit(self) -> Edit:
-        counts, sampling = np.array(self._counts), self._sampling
+        sampling = self._sampling
+        counts = np.array(self._counts)
         seen = counts > 0
         with np.errstate(over="ignore"):
             amounts = counts[seen] * sampling.frequency_penalty + sampling.presence_penalty

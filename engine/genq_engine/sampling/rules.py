@@ -1,4 +1,4 @@
-"""Follows one job through the rules in its model's generation config, as transformers' logits processors would."""
+"""Applies the rules of a model's generation config to one job, as transformers' logits processors would."""
 
 import math
 from collections import defaultdict
@@ -19,10 +19,10 @@ class NGrams:
         self._size = size
         self._followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
         for end in range(size, len(token_ids) + 1):
-            self.note(token_ids, end)
+            self.record(token_ids, end)
 
-    def note(self, token_ids: list[int], end: int) -> None:
-        """Take the n-gram that ends just before index `end`."""
+    def record(self, token_ids: list[int], end: int) -> None:
+        """Record the n-gram that ends just before index `end`."""
         if end >= self._size:
             self._followers[tuple(token_ids[end - self._size : end - 1])].add(token_ids[end - 1])
 
@@ -31,10 +31,10 @@ class NGrams:
 
 
 class JobRules:
-    """Its state depends only on the tokens pushed, so replaying them rebuilds it."""
+    """The state depends only on the tokens, so pushing them again rebuilds it."""
 
     def __init__(self, rules: GenerationRules, asked: Sampling, prompt: Sequence[int], eos_ids: frozenset[int]) -> None:
-        """`asked` is the request's own sampling, so its `max_tokens` does not depend on the worker's room."""
+        """`asked` is the request's own sampling, before `max_tokens` is cut down to fit this worker's context."""
         self.epsilon_cutoff = rules.epsilon_cutoff
         self.eta_cutoff = rules.eta_cutoff
         self._rules = rules
@@ -56,11 +56,15 @@ class JobRules:
     def push(self, token_id: int) -> None:
         self._text.append(token_id)
         if self._text_ngrams:
-            self._text_ngrams.note(self._text, len(self._text))
+            self._text_ngrams.record(self._text, len(self._text))
 
     def masks(self) -> Iterator[Bits]:
-        """The tokens that each rule allows next. The rule that transformers applies last, and so lets win, is first."""
-        rules, length = self._rules, len(self._text)
+        """For each rule, the tokens that it allows next.
+
+        Earlier masks win a conflict. In transformers the last rule wins, so this is the reverse of its order.
+        """
+        rules = self._rules
+        length = len(self._text)
         if rules.unsuppressed is not None:
             yield rules.unsuppressed
         if rules.begin_suppress_tokens and length == self._begin_length:
@@ -74,8 +78,9 @@ class JobRules:
                 yield ~bits_of(banned, rules.vocab_size)
 
     def edits(self) -> tuple[Edit | None, Edit | None]:
-        """`sequence_bias`, and then `encoder_repetition_penalty`."""
-        return bias_edit(pair for pair in self._biases() if pair[1] != -math.inf), self._prompt_bonus
+        """The edits for `sequence_bias` and for `encoder_repetition_penalty`, in that order."""
+        finite_biases = ((token_id, bias) for token_id, bias in self._biases() if bias != -math.inf)
+        return bias_edit(finite_biases), self._prompt_bonus
 
     def _bans(self) -> Iterator[Iterable[int]]:
         if len(self._text) < self._min_length:

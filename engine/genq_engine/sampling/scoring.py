@@ -24,16 +24,23 @@ class Scorer:
         return list(map(self.entry, table.tolist(), top_counts))
 
     def measure(self, logits: Tensor, token_ids: Tensor, top_count: int) -> Tensor:
-        """The part of `score` that is done on the device. A row holds ids, its own first, and then their values."""
+        """The part of `score` that runs on the device.
+
+        Each row of the result holds the scored token's id, the best tokens' ids, and then all their log-probabilities.
+        """
         logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
         _, top_ids = self._kernels.top_k(logits, min(max(1, top_count), logits.shape[1]))
         ids = torch.cat([token_ids[:, None], top_ids], dim=1)
-        return torch.cat([ids.float(), logprobs.gather(1, ids).clamp_(min=-LARGEST)], dim=1)  # JSON has no infinity.
+        values = logprobs.gather(1, ids).clamp_(min=-LARGEST)  # JSON has no infinity.
+        return torch.cat([ids.float(), values], dim=1)
 
     def entry(self, row: list[float], top_count: int) -> Logprob | None:
-        ids, values = list(map(int, row[: len(row) // 2])), row[len(row) // 2 :]
+        """Read one row of the result of `measure`. Returns None if the logits held a NaN."""
+        half = len(row) // 2
+        ids = list(map(int, row[:half]))
+        values = row[half:]
         if any(map(math.isnan, values)):
             return None
-        rivals = zip(ids[1 : top_count + 1], values[1:], strict=False)
-        top = [TopLogprob(**self._describe(token_id), logprob=value) for token_id, value in rivals]
+        best = zip(ids[1 : top_count + 1], values[1:], strict=False)
+        top = [TopLogprob(**self._describe(token_id), logprob=value) for token_id, value in best]
         return Logprob(**self._describe(ids[0]), logprob=values[0], top=top)
