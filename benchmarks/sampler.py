@@ -45,7 +45,7 @@ def make_chain(settings: dict[str, Any], length: int, vocab_size: int) -> Chain:
 
 @torch.inference_mode()
 def time_steps(sampler: Sampler, chains: list[Chain], logits: torch.Tensor, steps: int) -> float:
-    """Seconds for a step, keeping up the jobs' state included. Every job goes on repeating its token."""
+    """The median seconds for a step, including the update of each job's state. Every job repeats one token."""
     seconds = []
     for _ in range(steps + 1):
         fresh = logits[: len(chains)].clone()
@@ -63,7 +63,8 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--steps", type=int, default=30)
     options = parser.parse_args()
-    sampler, rows = Sampler(choose_kernels(options.device, torch.float32)), [[name] for name in BATCHES]
+    sampler = Sampler(choose_kernels(options.device, torch.float32))
+    rows = [[name] for name in BATCHES]
     for size in options.vocab_sizes:
         logits = 3 * torch.randn(64, size, generator=torch.Generator().manual_seed(0)).to(options.device)
         for row, jobs in zip(rows, BATCHES.values(), strict=True):

@@ -60,7 +60,7 @@ def test_random_settings_in_one_batch_equal_the_plain_chain(kernels):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_dry_kept_up_token_by_token_equals_dry_worked_out_afresh(seed):
+def test_dry_updated_token_by_token_equals_dry_computed_from_scratch(seed):
     rng = random.Random(seed)
     params = {
         "dry_multiplier": 0.5,
@@ -95,8 +95,8 @@ def test_huge_settings_leave_every_logit_finite():
 
 def test_cut_offs_and_ties():
     even = [0.0] * 4
-    assert live(even, top_p=0.5) == [0, 1]  # Reaching the mass is enough.
-    assert live(even, typical_p=0.5) == [0, 1, 2]  # It must be passed.
+    assert live(even, top_p=0.5) == [0, 1]  # Top-p stops on reaching the mass.
+    assert live(even, typical_p=0.5) == [0, 1, 2]  # Typical-p must exceed the mass.
     assert live(even, min_p=1) == [0, 1, 2, 3]
     assert live(even, top_n_sigma=0.1) == [0, 1, 2, 3]
     assert live([1.0, -1.0], top_n_sigma=2) == [0, 1]

@@ -28,7 +28,7 @@ def test_sampler_cases_singly_whether_the_history_was_prompt_or_output(case):
 @pytest.mark.parametrize("kernels", SAMPLERS)
 @pytest.mark.parametrize("shortlist", [128, 2])
 def test_sampler_cases_as_one_mixed_batch(kernels, shortlist, monkeypatch):
-    """A shortlist of 2 takes these small vocabularies down the paths that a real one takes."""
+    """With a shortlist of 2, these small vocabularies take the same paths as a real vocabulary."""
     monkeypatch.setattr("genq_engine.sampling.sampler._SHORTLIST", shortlist)
     monkeypatch.setattr("genq_engine.sampling.sampler._WIDENING", 2)
     for _, same_size in groupby(sorted(CASES, key=vocab_size), key=vocab_size):

@@ -20,7 +20,9 @@ def make_chain(params, vocab_size, prompt=(), written=(), generation=None):
     params = {"seed": 7} | params
     breakers = Breakers([([head], tuple(tail)) for head, *tail in params.pop("dry_breaker_tokens", [])], vocab_size)
     sampling = resolve_sampling(Sampling(**params), model_defaults({}), 10**6)
-    rules = generation and JobRules(GenerationRules.read(generation, vocab_size), sampling, prompt, frozenset())
+    rules = None
+    if generation:
+        rules = JobRules(GenerationRules.read(generation, vocab_size), sampling, prompt, frozenset())
     chain = Chain(sampling, prompt, vocab_size, breakers=breakers if Dry.wanted_by(sampling) else None, rules=rules)
     for token_id in written:
         chain.push(token_id)
@@ -32,12 +34,11 @@ def before_the_draw(logits, chains, kernels="cpu"):
     logits = torch.tensor(logits, dtype=torch.float32)
     rows = torch.empty_like(logits)
     for candidates in SAMPLERS[kernels].run_chain(logits, [chain.next_row() for chain in chains]):
-        removed = torch.full_like(rows[candidates.rows], -torch.inf)
-        rows[candidates.rows] = (
-            candidates.logits
-            if candidates.token_ids is None
-            else removed.scatter(1, candidates.token_ids, candidates.logits)
-        )
+        if candidates.token_ids is None:
+            rows[candidates.rows] = candidates.logits
+        else:
+            removed = torch.full_like(rows[candidates.rows], -torch.inf)
+            rows[candidates.rows] = removed.scatter(1, candidates.token_ids, candidates.logits)
     return [[None if logit == -torch.inf else logit for logit in row] for row in rows.tolist()]
 
 

@@ -26,7 +26,7 @@ recorded: ContextVar[list[bytes] | None] = ContextVar("recorded", default=None)
 
 _HEADER = 4  # A command starts with four int64 words: its length, its function, its number of tasks and its grain.
 # For each type of argument, its `struct` code and its numba type.
-_KINDS = {
+_KINDS: dict[type, tuple[str, Any]] = {
     int: ("q", types.int64),
     float: ("d", types.float64),
     np.float32: ("f", types.float32),
