@@ -97,33 +97,24 @@ class Batch(NamedTuple):
     @classmethod
     def pack(cls, spans: list[Span], block_size: int, device: torch.device) -> Self:
         token_ids: list[int] = []
-        positions: list[int] = []
-        rope_positions: list[int] = []
-        token_spans: list[int] = []
         span_starts = [0]
         logit_rows: list[int] = []
         embedded: list[Embedded] = []
         block_tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), dtype=np.int64)
         for index, span in enumerate(spans):
-            length = len(span.token_ids)
-            first_row = len(token_ids)
-            end_row = first_row + length
-            cache_positions = range(span.start, span.start + length)
+            if span.embedded:
+                embedded += (Embedded(rows + len(token_ids), values) for rows, values in span.embedded)
             token_ids += span.token_ids
-            positions += cache_positions
-            rope_positions += cache_positions if span.rope_positions is None else span.rope_positions
-            token_spans += [index] * length
-            span_starts.append(end_row)
-            logit_rows += range(end_row - span.logits, end_row)
-            embedded += (Embedded(rows + first_row, values) for rows, values in span.embedded)
+            span_starts.append(len(token_ids))
+            logit_rows += range(len(token_ids) - span.logits, len(token_ids))
             block_tables[index, : len(span.blocks)] = span.blocks
-        if len(rope_positions) != len(token_ids):
-            raise ValueError("A span must have one rope position for each of its tokens.")
+        token_spans = np.arange(len(spans)).repeat([len(span.token_ids) for span in spans])
+        positions = _cache_positions(spans)
         columns, offsets = np.divmod(positions, block_size)
         values: dict[str, Any] = {
             "token_ids": token_ids,
             "positions": positions,
-            "rope_positions": rope_positions,
+            "rope_positions": _rope_positions(spans, span_starts, positions),
             "slots": block_tables[token_spans, columns] * block_size + offsets,
             "token_spans": token_spans,
             "span_starts": span_starts,
@@ -141,6 +132,23 @@ class Batch(NamedTuple):
 
 
 INPUTS = declared_inputs(Batch)
+
+
+def _cache_positions(spans: list[Span]) -> np.ndarray:
+    positions: list[int] = []
+    for span in spans:
+        positions += range(span.start, span.start + len(span.token_ids))
+    return np.array(positions, dtype=np.int64)
+
+
+def _rope_positions(spans: list[Span], span_starts: list[int], cache_positions: np.ndarray) -> np.ndarray:
+    positions = cache_positions.copy()
+    for index, span in enumerate(spans):
+        if span.rope_positions is not None:
+            if len(span.rope_positions) != len(span.token_ids):
+                raise ValueError("A span must have one rope position for each of its tokens.")
+            positions[span_starts[index] : span_starts[index + 1]] = span.rope_positions
+    return positions
 
 
 def _upload_embedded(parts: list[Embedded], device: torch.device) -> Embedded | None:

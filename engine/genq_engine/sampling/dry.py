@@ -13,7 +13,7 @@ _LOG_OF_LARGEST_FLOAT32 = 88.7228391
 
 
 class Dry:
-    """For each distance d, tracks the run: how many of the text's last tokens equal the tokens d inverse before them.
+    """For each distance d, tracks the run: how many of the text's last tokens equal the tokens d places before them.
 
     A new token either lengthens or resets each run, which takes one vector operation over the window.
     """
