@@ -1,24 +1,5 @@
-"""What an operator can choose about an engine."""
+"""An engine's settings. They are declared in the protocol package, where the command line can read them too."""
 
-from typing import Literal
+from genq_protocol.engine_settings import EngineSettings
 
-from pydantic import Field, PositiveInt
-
-from genq_protocol.schema import Input
-
-
-class EngineSettings(Input):
-    """A value left as None is chosen to suit the model and the machine."""
-
-    model: str = Field(min_length=1)
-    revision: str | None = None
-    device: str | None = None
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    threads: PositiveInt | None = None
-    max_jobs: PositiveInt | None = None
-    max_context: int | None = Field(default=None, ge=2)
-    chunk_size: PositiveInt | None = None
-    kv_cache_tokens: PositiveInt | None = None
-    speculation: bool = True
-    cuda_graphs: bool = True
-    overlap: bool | None = None
+__all__ = ["EngineSettings"]

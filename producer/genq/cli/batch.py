@@ -2,18 +2,19 @@
 
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from pydantic import TypeAdapter
 
-from genq.cli.engine_options import Device, Dtype, KvCacheTokens, MaxContext, MaxJobs, Revision, Threads
+from genq.cli.engine_options import takes_engine_settings
 from genq.cli.exits import Exit, Stop
 from genq.cli.options import endpoint_of, setting
 from genq_protocol import Priority
 from genq_protocol.schema import Name
 
 
+@takes_engine_settings(without=("chunk_size", "speculation", "cuda_graphs", "overlap"))
 def batch(
     source: Annotated[
         Path, typer.Argument(metavar="INPUT", help="A JSON object on each line. - reads standard input.")
@@ -33,13 +34,8 @@ def batch(
     ] = None,
     retry_errors: Annotated[bool, setting("retry_errors", "Run every row that has an error again.")] = False,
     prune: Annotated[bool, setting("prune", "Remove results whose rows have changed or left the input.")] = False,
-    revision: Revision = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    threads: Threads = None,
-    max_jobs: MaxJobs = None,
-    max_context: MaxContext = None,
-    kv_cache_tokens: KvCacheTokens = None,
+    *,
+    engine: dict[str, Any],
 ) -> None:
     """Run a file of requests, in genq's form or OpenAI's. Run it again to finish what was left."""
     import sqlite3
@@ -56,15 +52,7 @@ def batch(
         window=window,
         retry_errors=retry_errors,
         prune=prune,
-        engine={
-            "revision": revision,
-            "device": device,
-            "dtype": dtype,
-            "threads": threads,
-            "max_jobs": max_jobs,
-            "max_context": max_context,
-            "kv_cache_tokens": kv_cache_tokens,
-        },
+        engine=engine,
     )
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

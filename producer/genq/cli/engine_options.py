@@ -1,30 +1,55 @@
-"""Options of every command that can load a model."""
+"""A flag for each field of `EngineSettings`, for the commands that can load a model."""
 
-from functools import partial
-from typing import Annotated
+from collections.abc import Callable, Collection
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
 
 from genq.cli.options import setting, switch
+from genq_protocol.engine_settings import EngineSettings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_PANEL = "Running the model"
-_setting = partial(setting, rich_help_panel=_PANEL)
+Command = Callable[..., None]
+Model = Annotated[str, setting("model", EngineSettings.model_fields["model"].description or "")]
 
-Model = Annotated[str, setting("model", "A name on the Hugging Face hub, or a folder.")]
-Revision = Annotated[str | None, _setting("revision", "A branch, tag or commit on the hub.")]
-Device = Annotated[str | None, _setting("device", "cpu, cuda or cuda:N. Default: a GPU if there is one.")]
-Dtype = Annotated[str | None, _setting("dtype", "float32, bfloat16 or float16. Default: to suit the device.")]
-Threads = Annotated[int | None, _setting("threads", "CPU threads. Default: one for each core.", min=1)]
-MaxJobs = Annotated[int | None, _setting("max_jobs", "Jobs at once. Default: 64 on a CPU, 256 on a GPU.", min=1)]
-MaxContext = Annotated[
-    int | None, _setting("max_context", "Tokens in a prompt and its answer. Default: the model's.", min=2)
-]
-ChunkSize = Annotated[
-    int | None, _setting("chunk_size", "Prompt tokens a step. Default: 256 on a CPU, 2048 on a GPU.", min=1)
-]
-KvCacheTokens = Annotated[
-    int | None, _setting("kv_cache_tokens", "The KV cache's size. Default: from free memory.", min=1)
-]
-Speculation = Annotated[
-    bool, switch("speculation", "Guess ahead where a job repeats its text.", rich_help_panel=_PANEL)
-]
+_PANEL = "Running the model"
+_OUTSIDE_PANEL = ("cuda_graphs", "overlap")
+
+
+def takes_engine_settings(without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Gives a command the engine's flags in place of its keyword-only parameter `engine`, which gets their values.
+
+    Each command declares its own --model, because their defaults differ.
+    """
+    left_out = {"model", *without}
+    flags = [_parameter(name, field) for name, field in EngineSettings.model_fields.items() if name not in left_out]
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_engine_settings(*arguments: Any, **given: Any) -> None:
+            engine = {flag.name: given.pop(flag.name, flag.default) for flag in flags}
+            command(*arguments, engine=engine, **given)
+
+        parameters: list[Parameter] = []
+        for own in signature(command).parameters.values():
+            parameters += flags if own.name == "engine" else [own]
+        with_engine_settings.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        with_engine_settings.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_engine_settings
+
+    return decorate
+
+
+def _parameter(name: str, field: FieldInfo) -> Parameter:
+    kind, *_none = get_args(field.annotation) or [field.annotation]
+    if get_origin(kind) is Literal:  # `EngineSettings` checks the choice.
+        kind = str
+    minimum = next((limit.ge for limit in field.metadata if hasattr(limit, "ge")), None)
+    declare = switch if kind is bool else setting
+    panel = None if name in _OUTSIDE_PANEL else _PANEL
+    option = declare(name, field.description or "", min=minimum, rich_help_panel=panel)
+    annotation: Any = Annotated[kind | None, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

@@ -5,11 +5,12 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from genq import Client, Request
 from genq.cli.answers import check_ending, print_result, print_stream
 from genq.cli.asking import attended
-from genq.cli.engine_options import DEMO_MODEL, Device, Dtype, Model, Revision, Speculation, Threads
+from genq.cli.engine_options import DEMO_MODEL, Model, takes_engine_settings
 from genq.cli.exits import Exit
 from genq.cli.options import AsJson
 from genq.cli.question import Question, takes_question
@@ -18,23 +19,14 @@ from genq_worker.embedded import embedded
 
 
 @takes_question
-def run(
-    question: Question,
-    model: Model = DEMO_MODEL,
-    revision: Revision = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    threads: Threads = None,
-    speculation: Speculation = True,
-    as_json: AsJson = False,
-) -> None:
+@takes_engine_settings(without=("max_jobs", "max_context", "chunk_size", "kv_cache_tokens", "cuda_graphs", "overlap"))
+def run(question: Question, model: Model = DEMO_MODEL, *, engine: dict[str, Any], as_json: AsJson = False) -> None:
     """Stream one answer through a private queue and worker. No Redis server is needed."""
     if sys.stderr.isatty():
         note(f"Loading {model}. The first start on a machine also compiles the kernels.")
-    settings = {"revision": revision, "device": device, "dtype": dtype, "threads": threads, "speculation": speculation}
     with ExitStack() as stack:
         with _ctrl_c_exits_at_once():
-            client = stack.enter_context(embedded(model, quiet=True, **settings))
+            client = stack.enter_context(embedded(model, quiet=True, **engine))
         _answer(client, question.request, question.fallback, as_json)
 
 

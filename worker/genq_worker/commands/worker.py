@@ -3,22 +3,11 @@
 import asyncio
 import os
 import signal
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import TypeAdapter
 
-from genq.cli.engine_options import (
-    ChunkSize,
-    Device,
-    Dtype,
-    KvCacheTokens,
-    MaxContext,
-    MaxJobs,
-    Model,
-    Revision,
-    Speculation,
-    Threads,
-)
+from genq.cli.engine_options import Model, takes_engine_settings
 from genq.cli.metrics import LOOPBACK, METRICS_PORT, MetricsHost
 from genq.cli.options import RedisUrl, endpoint_of, setting, switch
 from genq_protocol.schema import Name
@@ -30,23 +19,13 @@ from genq_worker.runtime.process import serve_and_exit
 from genq_worker.settings import WorkerSettings
 
 
+@takes_engine_settings()
 def worker(
     model: Model,
     redis_url: RedisUrl = None,
     name: Annotated[str | None, setting("name", "The model name that jobs ask for. Default: --model.")] = None,
-    revision: Revision = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    threads: Threads = None,
-    max_jobs: MaxJobs = None,
-    max_context: MaxContext = None,
-    chunk_size: ChunkSize = None,
-    kv_cache_tokens: KvCacheTokens = None,
-    speculation: Speculation = True,
-    cuda_graphs: Annotated[bool, switch("cuda_graphs", "On a GPU, replay small steps from graphs.")] = True,
-    overlap: Annotated[
-        bool | None, switch("overlap", "Launch a step before the last is recorded. Default: on a GPU.")
-    ] = None,
+    *,
+    engine: dict[str, Any],
     affinity: Annotated[
         bool, switch("affinity", "Draw each conversation's next turn to the worker with its cache.")
     ] = True,
@@ -69,7 +48,7 @@ def worker(
         affinity=affinity,
         grace=grace,
         step_timeout=step_timeout,
-        saw_primary=True,  # Or the check below stops the command.
+        saw_primary=True,  # The check below stops the command if Redis is a replica.
     )
     log = make_logger().bind(worker=settings.name)
     if doubt := asyncio.run(_try_redis(endpoint)):  # Before the model, which may take minutes to load.
@@ -79,24 +58,10 @@ def worker(
     if metrics_port is not None:
         log.info("metrics_served", url=MonitoringServer(monitor, metrics_host, metrics_port).url)
     log.info("model_loading", model=model)
-    engine = load_engine(
-        model,
-        quiet=True,
-        revision=revision,
-        device=device,
-        dtype=dtype,
-        threads=threads,
-        max_jobs=max_jobs,
-        max_context=max_context,
-        chunk_size=chunk_size,
-        kv_cache_tokens=kv_cache_tokens,
-        speculation=speculation,
-        cuda_graphs=cuda_graphs,
-        overlap=overlap,
-    )
+    loaded = load_engine(model, quiet=True, **engine)
     from genq_worker.service import Worker
 
-    monitor.worker = Worker(engine, endpoint, settings, log)
+    monitor.worker = Worker(loaded, endpoint, settings, log)
     serve_and_exit(monitor.worker, log)
 
 
