@@ -12,7 +12,7 @@ from rq.serializers import JSONSerializer
 from genq import Client, JobFailed, Sampling
 from genq_protocol.store import Endpoint
 from tests.support.engines import PATIENCE, generate, load, random_ids, user
-from tests.support.fleet import MODEL, Fleet, eventually
+from tests.support.fleet import MODEL, Fleet, claim_and_die, eventually
 from tests.support.proxy import Proxy
 from tests.support.servers import Pair
 
@@ -24,14 +24,6 @@ def step_clock(monkeypatch):
     """fakeredis tells the time by `time.time`, which a worker never reads."""
     real_time = time.time
     return lambda seconds: monkeypatch.setattr(time, "time", lambda: real_time() + seconds)
-
-
-def claim_and_die(client, lease):
-    offer = {"queue": f"genq:{MODEL}:normal", "jobs": 1, "cache_tokens": 99, "prefill_tokens": 99, "with_images": 0}
-    worker = {"worker": "dead", "execution": "dead-1", "fingerprint": "", "slots": 1, "suspect_at": 2}
-    worker["can_quarantine"] = True
-    size = {"context": 99, "cache": 99}
-    client._run(lambda client: client.store.run("claim", offers=[offer], lease=lease, size=size, **worker))
 
 
 def wait_for_renewals(redis, job, milliseconds):
@@ -56,26 +48,26 @@ def test_a_step_forward_in_the_clock_is_no_death(client, fleet, redis, step_cloc
 def test_a_step_back_in_the_clock_delays_no_takeover(client, fleet, redis, step_clock):
     dead, job = fleet.start(writes="abc", gated=True, lease=0.5), client.submit("a")
     dead.gate.wait_until_held()
-    dead.service._session.store.closed = dead.service._session._lease_store.closed = True
+    dead.disconnect()
     step_clock(-3600)
     other = fleet.start(writes="abc", lease=0.5)
     assert job.result(PATIENCE).worker == other.name
     eventually(lambda: [worker.name for worker in client.workers()] == [other.name])
-    dead.service._session.store.closed = False
+    dead.reconnect()
 
 
-def test_a_job_whose_only_worker_died_is_queued_and_not_running(client):
+def test_a_job_whose_only_worker_died_is_queued_and_not_running(client, endpoint):
     job = client.submit("a")
-    claim_and_die(client, lease=1)
+    claim_and_die(endpoint)
     eventually(lambda: job.status() == "queued")
     assert [(queue.queued, queue.running) for queue in client.queues()] == [(1, 0)]
 
 
-def test_a_suspect_that_is_always_lost_before_its_trial_fails_in_the_end(client, fleet, redis):
+def test_a_suspect_that_is_always_lost_before_its_trial_fails_in_the_end(client, endpoint, fleet, redis):
     job = client.submit("a")
     fleet.start(model="watcher", lease=0.2)
     for deaths in range(1, 6):
-        claim_and_die(client, lease=1)
+        claim_and_die(endpoint)
         eventually(lambda deaths=deaths: redis.hget(f"rq:job:{job.id}", "genq_crashes") == b"%d" % deaths)
     with pytest.raises(JobFailed) as failure:
         job.result(PATIENCE)
@@ -120,13 +112,13 @@ def test_a_request_that_takes_longer_than_a_lease_to_fetch_holds_up_no_other_job
 def test_a_large_log_is_resumed_and_summed_up_without_keeping_its_scores_as_objects(
     client, fleet, tiny, redis_url, monkeypatch
 ):
-    monkeypatch.setattr("genq_worker.jobs.assignment._REPORT_BYTES", 1)
+    monkeypatch.setattr("genq_worker.jobs.reports.REPORT_BYTES", 1)
     prompt, sampling = random_ids(2000), Sampling(max_tokens=9, seed=1, logprobs=2, prompt_logprobs=20)
     first, job = fleet.start(gated=True), client.submit(prompt, sampling=sampling)
     first.gate.allow(6)
     next(event for event in job.stream(idle_timeout=PATIENCE) if event.type == "prefill" and event.done == 6 * 256)
-    transcript = first.service.active_jobs.assignments[job.id].transcript
-    assert [getattr(event, "logprobs", None) for event in transcript._events] == [None] * 7
+    transcript = first.service.active_jobs.get(job.id).transcript
+    assert [getattr(event, "logprobs", None) for event in transcript.events] == [None] * 7
     first.hand_back()
     fleet.start()
     result = job.result(PATIENCE)

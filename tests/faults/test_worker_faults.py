@@ -6,8 +6,9 @@ import time
 import pytest
 
 from genq import Client, JobFailed, Request, Sampling
+from genq_protocol.store import Endpoint
 from tests.support.engines import PATIENCE, generate, load
-from tests.support.fleet import MODEL, eventually
+from tests.support.fleet import MODEL, claim_and_die, eventually
 from tests.support.processes import Processes, send
 
 LONG = Sampling(max_tokens=400, ignore_eos=True, seed=1, dry_multiplier=0.8)
@@ -55,10 +56,7 @@ def test_a_frozen_worker_is_replaced_and_writes_nothing_when_it_wakes(client, wo
 
 def test_a_job_comes_back_when_its_worker_dies_just_after_the_claim(client, server, workers):
     job = client.submit("Hi", sampling=Sampling(max_tokens=1))
-    offer = {"queue": f"genq:{MODEL}:normal", "jobs": 1, "cache_tokens": 99, "prefill_tokens": 99, "with_images": 0}
-    worker = {"worker": "dead", "execution": "dead-1", "lease": 1000, "slots": 1, "suspect_at": 2}
-    worker["size"] = {"context": 99, "cache": 99}
-    client._run(lambda client: client.store.run("claim", offers=[offer], fingerprint="", **worker))
+    claim_and_die(Endpoint.from_url(server.url), lease_ms=1000)
     assert job.status() == "running"
     workers.start()
     assert job.result(PATIENCE).attempts == 2

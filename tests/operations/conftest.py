@@ -1,15 +1,12 @@
-import asyncio
-
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from genq import AsyncClient
 from genq.monitoring import MonitoringServer
-from genq_protocol.store import Endpoint, layout
+from genq_protocol.store import Endpoint
 from genq_worker.observe.monitor import Monitor
 from tests.support.engines import PATIENCE
-from tests.support.fleet import MODEL
+from tests.support.fleet import MODEL, claim_and_die
 
 
 class Scraper:
@@ -82,12 +79,4 @@ def endpoint(server):
 def abandon(endpoint):
     """Claims jobs as a worker would, and then falls silent."""
 
-    async def claim(jobs):
-        offer = {"queue": layout.queue_name(MODEL, "normal"), "jobs": jobs, "with_images": 0}
-        offer |= {"cache_tokens": 1000, "prefill_tokens": 1000}
-        worker = {"worker": "gone", "execution": "gone-1", "fingerprint": "", "slots": jobs}
-        worker["size"] = {"context": 1000, "cache": 1000}
-        async with AsyncClient(endpoint) as client:
-            await client.store.run("claim", offers=[offer], lease=1, suspect_at=2, **worker)
-
-    return lambda jobs: asyncio.run(claim(jobs))
+    return lambda jobs: claim_and_die(endpoint, jobs)

@@ -18,7 +18,7 @@ from genq import Client
 from genq.exporter import Exporter
 from genq_protocol.store import Endpoint, layout
 from genq_worker.redis.checks import check_redis
-from genq_worker.service import _HAND_BACK_PATIENCE
+from genq_worker.service import HAND_BACK_TIMEOUT
 from tests.support.fleet import MODEL, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -133,7 +133,7 @@ def test_every_supervisor_waits_out_the_drain():
         (SETTINGS["GENQ_GRACE"], pod("worker")["spec"]["terminationGracePeriodSeconds"]),
         (re.search(r"GENQ_GRACE=(\d+)", UNIT)[1], re.search(r"TimeoutStopSec=(\d+)", UNIT)[1]),
     ]:
-        assert float(grace) + _HAND_BACK_PATIENCE < float(patience)
+        assert float(grace) + HAND_BACK_TIMEOUT < float(patience)
 
 
 def test_every_variable_is_read_by_a_command_and_every_flag_on_the_page_exists(monkeypatch):

@@ -3,7 +3,7 @@
 import json
 
 from genq_protocol import WorkerInfo
-from genq_worker.observe.rate import Rate
+from genq_worker.observe.meter import Rate
 from tests.support.engines import load, random_ids
 from tests.support.fleet import eventually
 

@@ -22,7 +22,7 @@ def test_tokens_cache_hits_and_outcomes_add_up_to_the_results(client, fleet, wat
     assert metrics.value("genq_worker_cached_prompt_tokens_total") == cached > 0
     assert metrics.value("genq_worker_first_token_seconds_count") == 2
     assert metrics.value("genq_worker_running_jobs") == metrics.value("genq_worker_kv_cache_use_ratio") == 0
-    assert [value for value in vars(worker.service.active_jobs.meter).values() if isinstance(value, dict)] == [{}, {}]
+    assert [value for value in vars(worker.service.meter).values() if type(value) is dict] == [{}, {}]
 
 
 def test_the_first_token_is_timed_from_submission_and_each_later_one_is_a_gap(client, fleet, watch, redis):
@@ -59,7 +59,7 @@ def test_a_job_that_makes_way_for_an_urgent_one_is_a_preemption(client, fleet, w
     low = client.submit("a", priority="low")
     worker.gate.wait_until_held()
     client.submit("b", priority="high")
-    eventually(lambda: len(worker.engine.scheduler.jobs) == 2)
+    eventually(lambda: worker.engine.stats().jobs == 2)
     worker.gate.open()
     low.result()
     assert watch(worker).value("genq_worker_preemptions_total") == 1

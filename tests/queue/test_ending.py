@@ -8,7 +8,7 @@ from tests.support.fleet import MODEL, eventually, wait_for_text
 
 
 def assert_all_blocks_free(worker):
-    assert worker.engine.scheduler.pool.free == worker.engine.scheduler.pool.size
+    assert worker.engine.stats().cache_use == 0
 
 
 def test_a_cancel_with_no_worker_takes_effect_at_once(client):
@@ -93,7 +93,7 @@ def test_a_preempted_job_can_be_cancelled(client, fleet, tiny):
     next(high.stream())
     worker.gate.allow(2)
     wait_for_text(high, "a")
-    assert worker.engine.scheduler.preemptions == 1
+    assert worker.engine.stats().preemptions == 1
     low.cancel()
     assert (low.result().finish_reason, low.result().text) == ("cancelled", "a")
     worker.gate.open()

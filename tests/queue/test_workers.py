@@ -29,7 +29,7 @@ def recording_starts(engine):
 def test_a_worker_runs_many_jobs_in_one_step_and_takes_no_more_than_it_can(client, fleet, tiny):
     worker = fleet.start(load(tiny, max_jobs=5), writes="abc", gated=True)
     jobs = client.submit_many([Request(prompt="a")] * 8)
-    eventually(lambda: len(worker.engine.scheduler.jobs) == 5)
+    eventually(lambda: worker.engine.stats().jobs == 5)
     worker.gate.allow(2)
     for job in jobs[:5]:
         wait_for_text(job, "a")
@@ -91,26 +91,17 @@ def test_a_step_longer_than_the_lease_loses_no_job(client, fleet, redis):
     assert (job.result().worker, job.result().attempts) == (slow.name, 1)
 
 
-def silence(worker):
-    """From now on the worker's calls never reach Redis, until the function returned is called."""
-    link = worker.service._reporter._session
-    stores = link.store, link._lease_store
-    for store in stores:
-        store.closed = True
-    return lambda: [setattr(store, "closed", False) for store in stores]
-
-
 def test_a_silent_workers_job_goes_on_elsewhere_and_its_late_writes_are_refused(client, fleet):
     first = fleet.start(writes="ozone", gated=True, lease=1)
     job = client.submit("a", sampling=Sampling(stop="ozzy"))
     first.gate.wait_until_held()
     next(job.stream())
-    wake = silence(first)
+    first.disconnect()
     first.gate.allow(3)
     second = fleet.start(writes="othere", gated=True, lease=1)
     second.gate.allow(2)
     wait_for_text(job, "ot")
-    wake()
+    first.reconnect()
     eventually(lambda: not first.engine.busy)
     second.gate.open()
     result = job.result()
@@ -121,12 +112,12 @@ def test_a_job_that_keeps_losing_its_worker_fails(client, fleet):
     first = fleet.start(gated=True, lease=0.5)
     job = client.submit("a")
     first.gate.wait_until_held()
-    wake = silence(first)
+    first.disconnect()
     fleet.start(model="bystander", lease=0.5, attempts=1)
     with pytest.raises(JobFailed) as failure:
         job.result()
     assert failure.value.code == "worker_lost"
-    wake()
+    first.reconnect()
 
 
 def test_a_stopped_worker_hands_back_its_jobs_and_the_seeded_text_goes_on(client, fleet):
@@ -250,11 +241,11 @@ def test_a_suspect_runs_alone_until_it_has_passed_and_then_the_others_go_on(clie
     suspect = client.submit("a", priority="low")
     redis.hset(f"rq:job:{suspect.id}", mapping={"genq_suspicion": 2, "genq_crashes": 2})
     redis.delete("rq:suspended")
-    eventually(lambda: suspect.status() == "running" and worker.service._active_jobs.trial)
+    eventually(lambda: suspect.status() == "running" and worker.service.active_jobs.get(suspect.id))
     worker.gate.allow(20)
     wait_for_text(suspect, "a" * 19)
     assert redis.hget(f"rq:job:{bystander.id}", "genq_role") == b"paused"
-    assert [job.completion_tokens for job in worker.engine.scheduler.jobs] == [19, 1]
+    assert [worker.service.active_jobs.get(job.id).completion_tokens for job in (suspect, bystander)] == [19, 1]
     worker.gate.allow(14)
     eventually(lambda: redis.hmget(f"rq:job:{suspect.id}", "genq_role", "genq_suspicion") == [None, None])
     worker.gate.allow(5)

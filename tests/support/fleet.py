@@ -1,16 +1,20 @@
 """Workers on threads of the test's own process."""
 
+import asyncio
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
+from redis import ConnectionError as RedisConnectionError
 from redis.asyncio import Redis
 
 from genq.loop_thread import LoopThread
+from genq_protocol.store import Store, layout
 from genq_worker.embedded import in_background
 from genq_worker.observe.logs import make_logger
 from genq_worker.service import Worker
 from genq_worker.settings import WorkerSettings
-from tests.support.engines import PATIENCE, Gate, load, script
+from tests.support.engines import PATIENCE, Gate, job_id_in, load, script
 
 MODEL = "tiny"
 
@@ -32,6 +36,24 @@ def wait_for_text(job, text):
     raise AssertionError(f"the job wrote {seen!r}, not {text!r}")
 
 
+def claim_and_die(endpoint, jobs=1, lease_ms=1):
+    """Claim jobs as a worker would, and then fall silent."""
+    offer = {"queue": layout.queue_name(MODEL, "normal"), "jobs": jobs, "with_images": 0}
+    offer |= {"cache_tokens": 1000, "prefill_tokens": 1000}
+    worker = {"worker": "dead", "execution": "dead-1", "fingerprint": "", "size": {"context": 1000, "cache": 1000}}
+
+    async def claim():
+        store = Store(endpoint)
+        try:
+            await store.run(
+                "claim", offers=[offer], lease=lease_ms, slots=jobs, suspect_at=2, can_quarantine=True, **worker
+            )
+        finally:
+            await store.close()
+
+    asyncio.run(claim())
+
+
 class RunningWorker(ExitStack):
     def __init__(self, engine, endpoint, gated, **settings):
         super().__init__()
@@ -40,7 +62,10 @@ class RunningWorker(ExitStack):
         self.settings = WorkerSettings(**{"model": MODEL, "grace": 0} | settings)
         self.name = self.settings.name
         self.gate = Gate(engine) if gated else None
-        self.service = Worker(engine, endpoint, self.settings, make_logger())
+        self.added = []  # The ids of the jobs that the worker has given its engine.
+        self._record_added_jobs()
+        self._is_disconnected = False
+        self.service = Worker(engine, replace(endpoint, open_pool=self._open_pool), self.settings, make_logger())
         self.enter_context(in_background(self.service))
         if self.gate:
             self.callback(self.gate.open)
@@ -49,6 +74,34 @@ class RunningWorker(ExitStack):
         """Stop a gated worker without letting its jobs go any further."""
         self.engine.step = lambda: None
         self.close()
+
+    def disconnect(self):
+        """Nothing that the worker sends reaches Redis until `reconnect`. Unlike a proxy, this works on fakeredis."""
+        self._is_disconnected = True
+
+    def reconnect(self):
+        self._is_disconnected = False
+
+    def _open_pool(self, **options):
+        pool, worker = self.endpoint.open_pool(**options), self
+
+        class Connection(pool.connection_class):
+            async def send_packed_command(self, *arguments, **keywords):
+                if worker._is_disconnected:
+                    raise RedisConnectionError("The test has disconnected this worker.")
+                await super().send_packed_command(*arguments, **keywords)
+
+        pool.connection_class = Connection
+        return pool
+
+    def _record_added_jobs(self):
+        add = self.engine.add
+
+        def add_and_record(prepared, arrival=None):
+            add(prepared, arrival)
+            self.added.append(job_id_in(prepared.id))
+
+        self.engine.add = add_and_record
 
 
 class Fleet(ExitStack):

@@ -1,13 +1,12 @@
-"""What a worker is, apart from its engine."""
+"""A worker's settings, apart from those of its engine."""
 
 import re
 import secrets
 import socket
 from dataclasses import dataclass, field
-from typing import Any
 
-from genq_protocol import PRIORITIES, JobFailed
-from genq_protocol.store import layout, records
+from genq_protocol import PRIORITIES
+from genq_protocol.store import layout
 
 
 def _new_name() -> str:
@@ -24,21 +23,12 @@ class WorkerSettings:
     grace: float = 25.0  # Seconds that running jobs get to finish once it is told to stop.
     step_timeout: float = 300.0  # Seconds after which one step counts as stuck, and no longer as slow.
     wait_for_larger: float = 300.0  # Seconds that a half-written job waits when only smaller workers are left.
-    suspect_at: int = 2  # A job that has been on so many workers that died is run alone.
-    attempts: int = 4  # At so many, it fails.
+    suspect_at: int = 2  # A job that may have caused this many deaths of workers is quarantined.
+    attempts: int = 4  # A job that may have caused this many fails.
 
     @property
     def queues(self) -> list[str]:
         return [layout.queue_name(self.model, priority) for priority in PRIORITIES]
-
-    @property
-    def crash_terms(self) -> dict[str, Any]:
-        """What a script needs in order to charge a job with a worker's death, and to end it at the last one."""
-        failure = JobFailed(
-            "worker_lost", f"{self.attempts} workers died or hung with this job, the last of them running it alone."
-        )
-        error = {"code": failure.code, "message": failure.message}
-        return {"attempts": self.attempts, "error": error, "outcome": records.failure_fields(failure, self.name)}
 
     @property
     def lease_ms(self) -> int:

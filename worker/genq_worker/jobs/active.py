@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from structlog.typing import FilteringBoundLogger
 
@@ -14,44 +14,63 @@ from genq_worker.jobs.assignment import Assignment
 from genq_worker.jobs.preparing import Preparer
 from genq_worker.jobs.quarantine import Quarantine
 from genq_worker.observe.meter import Meter
-from genq_worker.redis.fetching import Fetcher
 from genq_worker.runtime.stepper import Stepper
-from genq_worker.runtime.watchdog import Watchdog
 
-_MOST_ENCODING = 2  # Jobs with images, at one priority. Past this, the rest are left for other workers.
+MOST_ENCODING = 2  # Jobs whose images are being encoded, at one priority. Any more are left for other workers.
+
+
+class Wakeups(NamedTuple):
+    claimer: Wakeup  # Notified when there may be a job to claim, or room for one.
+    reporter: Wakeup  # Notified when there may be something to report.
 
 
 class ActiveJobs:
     """Used from the event loop only."""
 
-    def __init__(self, engine: Backend, fetcher: Fetcher, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
-        self.engine = engine
-        self.assignments: dict[str, Assignment] = {}
-        self._executions: dict[str, Assignment] = {}  # The same, by execution id.
-        self.endings: Counter[str] = Counter()
-        self.meter = Meter(engine)
-        self.has_news = Wakeup()
-        self.has_room = Wakeup()
-        self.stepper = Stepper(engine, self.collect, self.has_news.notify, watchdog)
-        self.trial: Quarantine | None = None
-        self.claims_made = 0  # Every job that those calls gave this worker has been admitted.
-        self._fetcher = fetcher
-        self._preparer = Preparer(engine, watchdog, log)
-        self._slow_starts: dict[asyncio.Task[None], Assignment] = {}
+    def __init__(
+        self,
+        engine: Backend,
+        stepper: Stepper,
+        preparer: Preparer,
+        quarantine: Quarantine,
+        meter: Meter,
+        wakeups: Wakeups,
+        log: FilteringBoundLogger,
+    ) -> None:
+        self.claims_made = 0  # Calls to the claim script. Every job that they returned has been admitted.
+        self._engine = engine
+        self._stepper = stepper
+        self._preparer = preparer
+        self._quarantine = quarantine
+        self._meter = meter
+        self._wakeups = wakeups
         self._log = log
+        self._by_job_id: dict[str, Assignment] = {}
+        self._by_execution_id: dict[str, Assignment] = {}
+        self._slow_starts: dict[asyncio.Task[None], Assignment] = {}
+
+    def __len__(self) -> int:
+        return len(self._by_job_id)
+
+    def __iter__(self) -> Iterator[Assignment]:
+        """In the order in which they were claimed."""
+        return iter(self._by_job_id.values())
+
+    def get(self, job_id: str) -> Assignment | None:
+        return self._by_job_id.get(job_id)
 
     async def admit(self, claimed: list[Assignment]) -> None:
         for assignment in claimed:
-            if earlier := self.assignments.get(assignment.id):  # It was taken from us, and we have it again.
+            if earlier := self._by_job_id.get(assignment.id):  # This worker lost the job, and has claimed it again.
                 self.dismiss(earlier, "taken")
-            self.assignments[assignment.id] = assignment
-            self._executions[assignment.execution_id] = assignment
-            self.meter.note_claimed(assignment)
-        if (suspect := claimed[0]).claim.is_suspect:  # It comes by itself.
-            self._log.warning("job_on_trial", job_id=suspect.id, crashes=suspect.claim.crashes)
-            self.trial = Quarantine(self.engine, self.stepper, suspect)
+            self._by_job_id[assignment.id] = assignment
+            self._by_execution_id[assignment.execution_id] = assignment
+            self._meter.note_claimed(assignment)
+        if claimed[0].claim.is_suspect:
+            suspect = claimed[0]  # A suspect is claimed by itself.
+            self._quarantine.begin(suspect)
             self._start_later(suspect)
-            self.has_news.notify()
+            self._wakeups.reporter.notify()
             return
         for assignment, outcome in zip(claimed, await self._preparer.prepare_quick(claimed), strict=True):
             if outcome:
@@ -65,37 +84,39 @@ class ActiveJobs:
 
     def room(self, priority: Priority) -> Room:
         """The engine's room, less what the jobs still being prepared will take."""
-        room = self.engine.room(priority)
-        jobs = 0 if self.trial else room.jobs - len(self._preparing_at(priority))
+        room = self._engine.room(priority)
+        jobs = 0 if self._quarantine.suspect else room.jobs - len(self._preparing_at(priority))
         return room._replace(jobs=jobs, cache_tokens=room.cache_tokens - self.promised_tokens(priority))
 
     def promised_tokens(self, priority: Priority) -> int:
         return sum(each.claim.expected_tokens for each in self._preparing_at(priority))
 
     def room_for_images(self, priority: Priority) -> int:
-        return _MOST_ENCODING - sum(bool(each.claim.images) for each in self.preparing if each.priority == priority)
+        encoding = [each for each in self.preparing if each.claim.images and each.priority == priority]
+        return MOST_ENCODING - len(encoding)
 
     def collect(self) -> None:
         """Pass the engine's updates to their assignments."""
-        self.meter.note_updates(updates := self.engine.take_updates())
+        updates = self._engine.take_updates()
+        self._meter.note_updates(updates)
         for update in updates:
-            if assignment := self._executions.get(update.job_id):
-                assignment.absorb(update)
+            if assignment := self._by_execution_id.get(update.job_id):
+                assignment.add_update(update)
                 if update.ending or update.prefilled:
-                    self.has_room.notify()
+                    self._wakeups.claimer.notify()
 
     def stop(self, assignment: Assignment, reason: FinishReason) -> None:
         """End a job with the text that it has, whatever ending it may just have reached by itself."""
-        self.engine.cancel(assignment.execution_id, reason)
+        self._engine.cancel(assignment.execution_id, reason)
         self.collect()
         assignment.stop(reason)
-        self.has_news.notify()
+        self._wakeups.reporter.notify()
 
     def stop_overdue(self) -> float | None:
-        """Returns the seconds until the next job runs out of time."""
+        """Stop the jobs that are past their timeout. Returns the seconds until the next one will be."""
         self.collect()  # A job may have ended in time and not yet have said so.
         now, waits = time.monotonic(), []
-        for assignment in self.assignments.values():
+        for assignment in self:
             if assignment.deadline and not assignment.ending:
                 if assignment.deadline <= now:
                     self.stop(assignment, "timeout")
@@ -104,73 +125,64 @@ class ActiveJobs:
         return min(waits, default=None)
 
     def hand_back(self) -> None:
-        for assignment in self.assignments.values():
+        for assignment in self:
             assignment.handing_back = True
-        self.has_news.notify()
+        self._wakeups.reporter.notify()
 
     def dismiss(self, assignment: Assignment, outcome: str) -> None:
-        """Forget a job that Redis no longer counts as ours."""
-        del self.assignments[assignment.id]
+        """Forget a job that Redis no longer counts as this worker's."""
+        del self._by_job_id[assignment.id]
         assignment.dismissed = True
-        self.engine.cancel(assignment.execution_id)
+        self._engine.cancel(assignment.execution_id)
         self.collect()  # Its last update completes its usage.
-        del self._executions[assignment.execution_id]
-        if self.trial and assignment is self.trial.suspect:
-            self.end_trial()
-        self.meter.note_left(assignment)
-        self.endings[outcome] += 1
-        self.has_room.notify()
+        del self._by_execution_id[assignment.execution_id]
+        self._quarantine.note_left(assignment)
+        self._meter.note_left(assignment, outcome)
+        self._wakeups.claimer.notify()
         error = {"error": assignment.ending.code} if isinstance(assignment.ending, JobFailed) else {}
         self._log.info("job_left", job_id=assignment.id, outcome=outcome, **error, **dict(assignment.usage))
 
-    def end_trial(self) -> None:
-        if self.trial:
-            self.trial.end()
-        self.trial = None
-        self.stepper.wake()
-        self.has_room.notify()
-
     def close(self) -> None:
         """Stop preparing jobs."""
-        for assignment in self.assignments.values():
+        for assignment in self:
             assignment.dismissed = True
         for task in self._slow_starts:
             task.cancel()
         self._preparer.close()
 
     def _preparing_at(self, priority: Priority) -> list[Assignment]:
-        """Those at this priority or a more urgent one."""
+        """The jobs being prepared at this priority or a more urgent one."""
         return [each for each in self.preparing if PRIORITIES.index(each.priority) <= PRIORITIES.index(priority)]
 
     def _start_later(self, assignment: Assignment) -> None:
-        self._slow_starts[task := asyncio.create_task(self._start_when_ready(assignment))] = assignment
+        task = asyncio.create_task(self._start_when_ready(assignment))
+        self._slow_starts[task] = assignment
         task.add_done_callback(self._slow_starts.pop)
-        task.add_done_callback(lambda _: self.has_room.notify())
+        task.add_done_callback(lambda _: self._wakeups.claimer.notify())
 
     async def _start_when_ready(self, assignment: Assignment) -> None:
-        if self.trial:
-            await self.trial.may_begin.wait()
+        await self._quarantine.wait_until_suspect_may_begin()
         try:
-            await self._fetcher.complete(assignment)
+            await self._preparer.fetch(assignment)
             if not assignment.is_over:
                 self._start(assignment, await self._preparer.prepare_slow(assignment))
         except JobFailed as failure:
             self._start(assignment, failure)
         except RuntimeError as error:  # Images are encoded on the device.
-            self.stepper.fail(error)
+            self._stepper.fail(error)
 
     def _start(self, assignment: Assignment, job: Prepared | JobFailed) -> None:
         if assignment.is_over:
-            self.engine.cancel(assignment.execution_id)  # It may have been prepared all the same.
+            self._engine.cancel(assignment.execution_id)  # It may have been prepared all the same.
             return
         if isinstance(job, JobFailed):
             assignment.fail(job)
         else:
-            assignment.start(job, self.engine.info.revision)
-            self.engine.add(job, assignment.arrival)
-            self.meter.note_started(assignment)
+            assignment.start(job, self._engine.info.revision)
+            self._engine.add(job, assignment.arrival)
+            self._meter.note_started(assignment)
             self._log.info(
                 "job_started", job_id=assignment.id, prompt_tokens=job.prompt_tokens, priority=assignment.priority
             )
-            self.stepper.wake()
-        self.has_news.notify()
+            self._stepper.wake()
+        self._wakeups.reporter.notify()

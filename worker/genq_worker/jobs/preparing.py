@@ -12,7 +12,8 @@ from genq_engine.interface import Backend, Prepared
 from genq_protocol import JobFailed, Request
 from genq_protocol.store import records
 from genq_worker.jobs.assignment import Assignment
-from genq_worker.runtime.threads import on_passing_thread
+from genq_worker.redis.transfers import Fetcher
+from genq_worker.runtime.threads import on_temporary_thread
 from genq_worker.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -20,8 +21,9 @@ Outcome = Prepared | JobFailed
 
 
 class Preparer:
-    def __init__(self, engine: Backend, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
+    def __init__(self, engine: Backend, fetcher: Fetcher, watchdog: Watchdog, log: FilteringBoundLogger) -> None:
         self._engine = engine
+        self._fetcher = fetcher
         self._watchdog = watchdog
         self._log = log
         self._for_quick = ThreadPoolExecutor(1, "genq-prepare")
@@ -31,14 +33,18 @@ class Preparer:
         """None for each job that needs `prepare_slow`."""
         return await _on(self._for_quick, lambda: [self._guarded(self._if_quick, each) for each in claimed])
 
+    async def fetch(self, assignment: Assignment) -> None:
+        """Fetch what `prepare_slow` needs and the claim did not carry."""
+        await self._fetcher.complete(assignment)
+
     async def prepare_slow(self, assignment: Assignment) -> Outcome:
         request = await _on(self._for_slow, partial(self._guarded, self._read, assignment))
         if isinstance(request, JobFailed):
             return request
         prepare = partial(self._guarded, partial(self._prepare, request), assignment)
-        return await (
-            asyncio.wrap_future(on_passing_thread(prepare)) if request.image_count else _on(self._for_slow, prepare)
-        )
+        if request.image_count:  # Encoding images is torch work.
+            return await asyncio.wrap_future(on_temporary_thread(prepare))
+        return await _on(self._for_slow, prepare)
 
     def close(self) -> None:
         for threads in (self._for_quick, self._for_slow):
@@ -52,13 +58,14 @@ class Preparer:
         return None if is_slow else self._prepare(request, assignment)
 
     def _read(self, assignment: Assignment) -> Request:
-        request, started = records.read_request(assignment.claim.data), assignment.transcript.started
+        request = records.read_request(assignment.claim.data)
+        started = assignment.transcript.started
         same_weights = assignment.claim.fingerprint.decode() == self._engine.info.fingerprint
         if assignment.transcript.has_output and not same_weights:
             raise JobFailed("model_changed", "No worker is left with the weights that began this text. Retry the job.")
         assignment.set_timeout(request.timeout)
         sampling = request.sampling
-        if started and same_weights:  # The last worker cut these two down to its own room.
+        if started and same_weights:  # Keep its sampling, but not the limits that the last worker cut down to its size.
             sampling = started.sampling.model_copy(update=sampling.model_dump(include={"max_tokens", "min_tokens"}))
         return request.model_copy(update={"sampling": sampling, "priority": assignment.priority})
 

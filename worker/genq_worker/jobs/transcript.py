@@ -20,7 +20,7 @@ class Transcript:
         self.completion_tokens = 0
         self.logprob_bytes = 0
         self._scored_prompt_tokens = 0
-        self._events: list[LogEntry] = []  # Without their log-probabilities.
+        self.events: list[LogEntry] = []  # Without their log-probabilities.
         self._logprobs: dict[str, list[bytes]] = {"logprobs": [], "prompt_logprobs": []}
 
     def add(self, event: LogEntry) -> None:
@@ -33,16 +33,16 @@ class Transcript:
             self._logprobs[_result_field(event)].append(as_json)
             self.logprob_bytes += len(as_json)
             event = event.model_copy(update={"logprobs": None})
-        self._events.append(event)
+        self.events.append(event)
 
     @property
     def started(self) -> Started | None:
-        return last_start(self._events)
+        return last_start(self.events)
 
     @property
     def most_tokens_offered(self) -> int:
         """The longest answer that any of the job's workers had room for."""
-        return max((event.sampling.max_tokens or 0 for event in self._events if isinstance(event, Started)), default=0)
+        return max((event.sampling.max_tokens or 0 for event in self.events if isinstance(event, Started)), default=0)
 
     @property
     def has_output(self) -> bool:
@@ -50,10 +50,10 @@ class Transcript:
 
     @property
     def progress(self) -> Progress:
-        states = [event.mirostat_mu for event in self._events if isinstance(event, Sampled) and event.token_ids]
+        states = [event.mirostat_mu for event in self.events if isinstance(event, Sampled) and event.token_ids]
         started = self.started
         return Progress(
-            token_ids=sampled_ids(self._events),
+            token_ids=sampled_ids(self.events),
             mirostat_mu=states[-1] if states else None,
             prompt_logprobs=self._scored_prompt_tokens,
             prompt_time=started.prompt_time if started else None,
@@ -62,7 +62,7 @@ class Transcript:
 
     def result_json(self, end: End, model: str) -> bytes:
         """The job's `Result`, if this were its last event."""
-        result = Result.from_log([*self._events, end], model, Sampling())
+        result = Result.from_log([*self.events, end], model, Sampling())
         last_entries = [_without_brackets(end.logprobs)] if end.logprobs else []
         pieces = self._logprobs | {"logprobs": self._logprobs["logprobs"] + last_entries}
         wanted = {field for field in pieces if getattr(result, field) is not None}

@@ -2,14 +2,32 @@
 
 import time
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
 
 from genq_engine.interface import Backend, Update
 from genq_worker.jobs.assignment import Assignment
 
+_RATE_WINDOW = 3.0
+
+
+class Rate:
+    """How fast a count has been growing lately."""
+
+    def __init__(self) -> None:
+        self._readings: deque[tuple[float, int]] = deque()
+
+    def update(self, now: float, count: int) -> float:
+        """Returns the growth per second since the latest reading that is a window old, or else the first reading."""
+        readings = self._readings
+        readings.append((now, count))
+        while len(readings) > 1 and readings[1][0] <= now - _RATE_WINDOW:
+            readings.popleft()
+        then, earlier = readings[0]
+        return (count - earlier) / (now - then) if now > then else 0.0
+
 
 class Histogram:
-    """prometheus-client's own takes two locks for each value, and cannot take one value many times."""
+    """prometheus-client's histogram takes two locks for each value, and cannot record one value many times."""
 
     def __init__(self, *bounds: float) -> None:
         self.bounds = bounds
@@ -28,7 +46,8 @@ class Meter:
         self.cached_tokens = 0
         self.recoveries = 0
         self.resumptions = 0
-        # It includes the wait in the queue, and so a fleet's start from zero or a long batch.
+        self.outcomes: Counter[str] = Counter()  # Of the jobs that have left the worker.
+        # This includes the wait in the queue, which is long when a fleet starts from zero or runs a large batch.
         self.first_token = Histogram(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
         self.token_gaps = Histogram(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
         self._engine = engine
@@ -48,21 +67,23 @@ class Meter:
             del self._submitted[assignment.execution_id]
 
     def note_updates(self, updates: list[Update]) -> None:
-        """Quick steps come several at a time, and share the time evenly. Equal gaps are recorded together."""
+        """Tokens that a job gets at the same moment share the time since its last token evenly."""
         tokens = Counter(update.job_id for update in updates for _ in update.token_ids)
         self.output_tokens += tokens.total()
         now = time.monotonic()
-        for (then, count), jobs in Counter(
-            zip(map(self._last_token.get, tokens), tokens.values(), strict=True)
-        ).items():
+        # Most jobs in a batch have the same gap, so each distinct gap is recorded once.
+        last_times = map(self._last_token.get, tokens)
+        jobs_with_gap = Counter(zip(last_times, tokens.values(), strict=True))
+        for (then, count), jobs in jobs_with_gap.items():
             if then is not None:
                 self.token_gaps.observe((now - then) / count, jobs * count)
         for job_id in tokens.keys() & self._submitted.keys():
             self.first_token.observe(now - self._submitted.pop(job_id))
         self._last_token |= dict.fromkeys(tokens, now)
 
-    def note_left(self, assignment: Assignment) -> None:
-        """Follows the job's last update."""
+    def note_left(self, assignment: Assignment, outcome: str) -> None:
+        """Called after the job's last update."""
+        self.outcomes[outcome] += 1
         self._submitted.pop(assignment.execution_id, None)
         self._last_token.pop(assignment.execution_id, None)
         if assignment.cached_tokens is not None:  # It has been looked up in the cache.

@@ -9,7 +9,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from genq_protocol import FinishReason
 
 if TYPE_CHECKING:
-    from genq_worker.jobs.active import ActiveJobs
     from genq_worker.observe.meter import Histogram
     from genq_worker.service import Worker
 
@@ -30,11 +29,11 @@ class Monitor:
     def collect(self) -> Iterator[Metric]:
         yield self._gauge("ready", "1 while /readyz passes.", not self.why_unready())
         if self.worker:
-            yield from self._measures(self.worker.active_jobs)
+            yield from self._measures(self.worker)
 
-    def _measures(self, active_jobs: "ActiveJobs") -> Iterator[Metric]:
-        meter, stats = active_jobs.meter, active_jobs.engine.stats()
-        yield self._gauge("running_jobs", "Jobs that it holds.", len(active_jobs.assignments))
+    def _measures(self, worker: "Worker") -> Iterator[Metric]:
+        meter, stats = worker.meter, worker.engine.stats()
+        yield self._gauge("running_jobs", "Jobs that it holds.", len(worker.active_jobs))
         yield self._gauge("kv_cache_use_ratio", "The share of KV blocks that running jobs hold.", meter.cache_use)
         yield self._counter("output_tokens", "Tokens that it sampled.", meter.output_tokens)
         yield self._counter("prompt_tokens", "Prompt tokens of the jobs that have left it.", meter.prompt_tokens)
@@ -46,7 +45,7 @@ class Monitor:
         yield self._histogram("token_gap_seconds", "Between one job's successive tokens.", meter.token_gaps)
         jobs = CounterMetricFamily("genq_worker_jobs", "Jobs that have left it.", labels=["model", "outcome"])
         for outcome in _OUTCOMES:
-            jobs.add_metric([self._model, outcome], active_jobs.endings[outcome])
+            jobs.add_metric([self._model, outcome], meter.outcomes[outcome])
         yield jobs
 
     def _gauge(self, name: str, description: str, value: float) -> Metric:

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from itertools import cycle
 
+from genq_engine.interface import Backend
 from genq_protocol import PRIORITIES, Priority
 from genq_protocol.priorities import LowPriorityShare
 from genq_protocol.store import layout
+from genq_protocol.store.wakeup import Wakeup
 from genq_worker.jobs.active import ActiveJobs
 from genq_worker.jobs.assignment import Assignment, Claim
-from genq_worker.redis.heartbeat import describe_worker
 from genq_worker.redis.queue_search import QueueSearch
-from genq_worker.redis.session import RedisSession
+from genq_worker.redis.session import RedisSession, attempt
 from genq_worker.settings import WorkerSettings
 
 _POLL_INTERVAL = 0.25
@@ -18,19 +19,23 @@ _ASK_AGAIN_INTERVAL = 0.015
 
 
 class Claimer:
-    def __init__(self, settings: WorkerSettings, active_jobs: ActiveJobs, session: RedisSession) -> None:
+    def __init__(
+        self, settings: WorkerSettings, engine: Backend, active_jobs: ActiveJobs, session: RedisSession, wakeup: Wakeup
+    ) -> None:
         self._settings = settings
         self._active_jobs = active_jobs
         self._session = session
+        self._wakeup = wakeup
+        self._slots = engine.info.max_jobs
         self._stopping = False
-        self._searches = {priority: QueueSearch(active_jobs.engine, priority) for priority in PRIORITIES}
+        self._searches = {priority: QueueSearch(engine, priority) for priority in PRIORITIES}
         self._low_priority_share = LowPriorityShare()
         self._lower_priorities = cycle(reversed(PRIORITIES[1:]))
         self._next_lower = next(self._lower_priorities)
 
     def stop(self) -> None:
         self._stopping = True
-        self._active_jobs.has_room.notify()
+        self._wakeup.notify()
 
     async def run(self) -> None:
         share = self._low_priority_share
@@ -43,10 +48,11 @@ class Claimer:
             claimed, ask_again = await self._claim(PRIORITIES, most=max(1, share.starts_until_due))
             share.note_urgent_starts(claimed)
             if not claimed:
-                await self._active_jobs.has_room.wait(_ASK_AGAIN_INTERVAL if ask_again else _POLL_INTERVAL)
+                await self._wakeup.wait(_ASK_AGAIN_INTERVAL if ask_again else _POLL_INTERVAL)
 
     async def _claim(self, priorities: Sequence[Priority], most: int) -> tuple[int, bool]:
-        settings, engine = self._settings, self._active_jobs.engine
+        """Returns how many jobs were claimed, and whether it is worth asking again in a moment."""
+        settings = self._settings
         offers = []
         for priority in priorities:
             room = self._active_jobs.room(priority)
@@ -60,16 +66,17 @@ class Claimer:
         if not offers:
             return 0, False
         execution = f"{settings.name}-{self._active_jobs.claims_made + 1}"
-        reply = await self._session.attempt(
+        call = self._session.call(
             "claim",
             offers=offers,
             execution=execution,
             lease=settings.lease_ms,
-            slots=engine.info.max_jobs,
+            slots=self._slots,
             suspect_at=settings.suspect_at,
             can_quarantine=not self._active_jobs.preparing,
-            **describe_worker(settings, engine, self._session),
+            **self._session.describe_worker(),
         )
+        reply = await attempt(call)
         self._active_jobs.claims_made += 1
         ask_again, entries, searches = reply or (False, [], [])
         claims = [Claim(*entry) for entry in entries]

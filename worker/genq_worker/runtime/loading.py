@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from genq_protocol import GenqError
-from genq_worker.runtime.threads import on_passing_thread
+from genq_worker.runtime.threads import on_temporary_thread
 
 if TYPE_CHECKING:
     from genq_engine import Engine
@@ -37,4 +37,4 @@ def load_engine(model: str, *, quiet: bool = False, **settings: Any) -> "Engine"
         transformers_logging.set_verbosity_error()
         if not sys.stderr.isatty():
             transformers_logging.disable_progress_bar()
-    return on_passing_thread(lambda: Engine.load(EngineSettings(model=model, **settings))).result()
+    return on_temporary_thread(lambda: Engine.load(EngineSettings(model=model, **settings))).result()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from genq_worker.service import Worker
 
 # A step gives up the GIL hundreds of times, and waits this long for it each time that a template is being rendered.
-_GIL_TURN = 0.0002
+_GIL_SWITCH_INTERVAL = 0.0002
 _BACKSTOP_MARGIN = 5
 
 
@@ -23,7 +23,7 @@ def serve_and_exit(worker: "Worker", log: FilteringBoundLogger) -> NoReturn:
     async def serve() -> NoReturn:
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signal_number, worker.request_stop)
-        _put_off_backstop(worker.settings.step_timeout + _BACKSTOP_MARGIN)
+        _postpone_backstop(worker.settings.step_timeout + _BACKSTOP_MARGIN)
         # An ordinary exit would wait for any thread that is stuck.
         try:
             await worker.run()
@@ -32,11 +32,11 @@ def serve_and_exit(worker: "Worker", log: FilteringBoundLogger) -> NoReturn:
             os._exit(1)
         os._exit(0)
 
-    sys.setswitchinterval(_GIL_TURN)
+    sys.setswitchinterval(_GIL_SWITCH_INTERVAL)
     asyncio.run(serve())
 
 
-def _put_off_backstop(seconds: float) -> None:
-    """Code that hangs while it holds the GIL stops the watchdog too. This needs no GIL, and exits with 1."""
+def _postpone_backstop(seconds: float) -> None:
+    """Code that hangs while it holds the GIL stops the watchdog too. faulthandler needs no GIL, and exits with 1."""
     faulthandler.dump_traceback_later(seconds, exit=True)
-    asyncio.get_running_loop().call_later(1, _put_off_backstop, seconds)
+    asyncio.get_running_loop().call_later(1, _postpone_backstop, seconds)

@@ -9,25 +9,22 @@ from concurrent.futures import ThreadPoolExecutor
 from genq_engine.interface import Backend
 from genq_worker.runtime.watchdog import Watchdog
 
-# While Redis takes no reports, what the engine writes piles up here. After so many steps, it waits.
+# While Redis takes no reports, what the engine writes piles up here. After this many steps, the engine waits.
 MOST_UNREPORTED_STEPS = 256
-# Steps that are quicker than this share a report. Each one takes CPU from the engine, and no reader could tell.
+# Steps that are quicker than this share a report. A report takes CPU from the engine, and no reader notices the wait.
 REPORT_INTERVAL = 0.025
 _FEW_JOBS = 16  # With no more than these, a first token or an ending is reported at once.
 
+Callback = Callable[[], None]
+
 
 class Stepper:
-    def __init__(
-        self, engine: Backend, collect: Callable[[], None], report: Callable[[], None], watchdog: Watchdog
-    ) -> None:
-        """`collect` takes the engine's updates, and `report` has them sent to Redis too. Both run on the loop."""
+    def __init__(self, engine: Backend, watchdog: Watchdog) -> None:
         self.steps = 0
         self.is_stepping = False
         self.device_error: Exception | None = None
         self._reported_steps = 0
         self._engine = engine
-        self._collect = collect
-        self._report = report
         self._report_due = 0.0
         self._watchdog = watchdog
         self._has_work = threading.Event()
@@ -51,34 +48,38 @@ class Stepper:
         self.device_error = error
         self.stop()
 
-    async def run(self) -> None:
-        """Returns once stopped, after the step in progress. Raises what a step raised, unless the device failed."""
+    async def run(self, collect: Callback, report: Callback) -> None:
+        """`collect` takes the engine's updates, and `report` also has them sent to Redis. Both run on the loop.
+
+        Returns once stopped, after the step in progress. Raises what a step raised, unless the device failed.
+        """
         # Not the loop's own executor: closing the loop would wait for a step that is stuck.
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "genq-engine")
         try:
-            await loop.run_in_executor(thread, self._step_until_stopped, loop)
+            await loop.run_in_executor(thread, self._step_until_stopped, loop, collect, report)
         except RuntimeError as error:
             self.fail(error)
         finally:
             self.stop()
             thread.shutdown(wait=False)
 
-    def _step_until_stopped(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _step_until_stopped(self, loop: asyncio.AbstractEventLoop, collect: Callback, report: Callback) -> None:
         while not self._stopping:
             if self._engine.busy and self.steps - self._reported_steps < MOST_UNREPORTED_STEPS:
                 self.is_stepping = True
                 with self._watchdog.watching("A step of the engine"):
                     self._engine.step()
-                self.steps, self.is_stepping = self.steps + 1, False
-                self._pass_on(loop)
+                self.steps += 1
+                self.is_stepping = False
+                self._pass_on(loop, collect, report)
             else:
                 self._has_work.wait()
                 self._has_work.clear()
 
-    def _pass_on(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _pass_on(self, loop: asyncio.AbstractEventLoop, collect: Callback, report: Callback) -> None:
         now, milestone = time.monotonic(), self._engine.has_milestone
         if now >= self._report_due or (milestone and self._engine.stats().jobs <= _FEW_JOBS):
             self._report_due = now + REPORT_INTERVAL
-            loop.call_soon_threadsafe(self._report)
+            loop.call_soon_threadsafe(report)
         elif milestone:  # It may have made room.
-            loop.call_soon_threadsafe(self._collect)
+            loop.call_soon_threadsafe(collect)

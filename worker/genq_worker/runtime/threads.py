@@ -12,7 +12,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def on_passing_thread(work: Callable[[], T]) -> Future[T]:
+def on_temporary_thread(work: Callable[[], T]) -> Future[T]:
     outcome = Future[T]()
     outcome.set_running_or_notify_cancel()
 
