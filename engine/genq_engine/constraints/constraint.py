@@ -14,7 +14,7 @@ from genq_engine.constraints.tool_calls.grammars import chosen_call_grammar, onl
 from genq_engine.constraints.tool_calls.trigger import CallTrigger
 from genq_engine.frontend.outputs import ReplyReader
 from genq_engine.frontend.replies.reply import Reply
-from genq_engine.frontend.text.token_text import Role
+from genq_engine.frontend.text.token_text import TokenRole
 from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.interface import Piece, Text
 from genq_engine.sampling.restrictions import Bits, bits_of
@@ -29,9 +29,9 @@ _LONGEST_REASON = 500
 class Constraint:
     """Its state depends only on the tokens taken, so replaying them rebuilds it.
 
-    What the model may write next is one of a few *ways*: the answer, tool calls, the opening of a thought, or the
+    What the model may write next is one of a few *branches*: the answer, tool calls, the opening of a thought, or the
     gap after one. Each has a grammar, and they are followed side by side until the text rules one out.
-    With no way to follow, the model is free. If it then begins a call and a tool is strict, that call is the one way.
+    With no branch, the model writes freely. If it then begins a call and a tool is strict, that call is the one branch.
     """
 
     def __init__(
@@ -44,17 +44,17 @@ class Constraint:
         self._tokenizer = vocabulary.for_grammars
         self._all_but_eos = ~bits_of(eos_ids, self._tokenizer.vocab_size)
         self._answer = request.sampling.constraint or ""
-        self._has_demand = bool(self._answer) or request.must_call  # Otherwise all is free but strict tools' calls.
+        self._is_required = bool(self._answer) or request.must_call  # If not, only strict tools are constrained.
         # Where the answer has a marker of its own, all that comes before it is free, calls included.
         self._waits_for_opener = bool(reply and reply.format.answer_has_opener and not request.must_call)
-        self._unbegun: dict[str, LLMatcher] = {}
-        self._ways: dict[str, LLMatcher] = {}  # Empty while it is free.
+        self._compiled: dict[str, LLMatcher] = {}  # Each branch's matcher at its start, to copy from.
+        self._branches: dict[str, LLMatcher] = {}  # Empty while the model writes freely.
         self._trigger: CallTrigger | None = None
         self._last_call_at: int | None = None
         self._spellings = _marker_spellings(reply, vocabulary, eos_ids) if reply and request.callable_tools else {}
         if self._answer:
             self._compile(self._answer, lambda: answer_grammar(request.sampling, self._tokenizer))
-        starts_free = self._waits_for_opener or not self._has_demand
+        starts_free = self._waits_for_opener or not self._is_required
         if reply and starts_free:
             self._compile_strict_calls(request, reply)
         elif reply:
@@ -64,33 +64,33 @@ class Constraint:
 
     @property
     def is_complete(self) -> bool:
-        return bool(self._ways) and all(matcher.is_stopped() for matcher in self._ways.values())
+        return bool(self._branches) and all(matcher.is_stopped() for matcher in self._branches.values())
 
     def allowed(self) -> Bits | None:
-        """None allows every token."""
-        if not self._ways:
+        """The tokens that may come next. None allows every token."""
+        if not self._branches:
             has_call = self._reply and (self._reply.is_calling or self._reply.has_called)
-            return self._all_but_eos if self._has_demand and not has_call else None
-        masks = [self._mask(way, matcher) for way, matcher in self._ways.items()]
-        _check(self._ways)
+            return self._all_but_eos if self._is_required and not has_call else None
+        masks = [self._mask(branch, matcher) for branch, matcher in self._branches.items()]
+        _check(self._branches)
         return reduce(np.bitwise_or, masks)
 
     def is_met_by(self, answer: str) -> bool:
-        """Whether a reply that has this answer and no call is whole."""
+        """Whether a reply with this answer and no tool call satisfies the constraint."""
         if not self._answer:
-            return not self._has_demand
-        matcher = self._unbegun[self._answer].deep_copy()
+            return not self._is_required
+        matcher = self._compiled[self._answer].deep_copy()
         return matcher.consume_tokens(self._vocabulary.encode(answer.encode())) and matcher.is_accepting()
 
-    def take(self, token_id: int) -> Role:
+    def take(self, token_id: int) -> TokenRole:
         """Move on by one token, and return what is known about its text."""
         role = self._advance([token_id])
         if self._reader:
             reply = self._reader.reply
             released = reply.push(self._reader.detokenizer.push(token_id), role)
-            if _CHOSEN_CALL in self._ways and self._has_call_ended(reply):
-                self._ways = {}
-            if not self._ways:
+            if _CHOSEN_CALL in self._branches and self._has_call_ended(reply):
+                self._branches = {}
+            if not self._branches:
                 self._begin_if_due(reply, released)
         return role
 
@@ -113,42 +113,46 @@ class Constraint:
         writer = LarkWriter(self._tokenizer)
         return writer.grammar(writer.literal(text))
 
-    def _compile(self, way: str, write: Callable[[], str]) -> None:
+    def _compile(self, branch: str, write: Callable[[], str]) -> None:
         try:
-            self._unbegun[way] = on_deep_stack(lambda: LLMatcher(self._tokenizer, write(), log_level=0, limits=LIMITS))
+            self._compiled[branch] = on_deep_stack(
+                lambda: LLMatcher(self._tokenizer, write(), log_level=0, limits=LIMITS)
+            )
         except (ValueError, RecursionError) as error:
-            raise _failure(way, str(error)) from error
+            raise _failure(branch, str(error)) from error
         except (TypeError, AttributeError) as error:
-            raise _failure(way, f"a keyword of the schema has a value of the wrong type ({error})") from error
-        _check(self._unbegun)
+            raise _failure(branch, f"a keyword of the schema has a value of the wrong type ({error})") from error
+        _check(self._compiled)
 
-    def _mask(self, way: str, matcher: LLMatcher) -> Bits:
+    def _mask(self, branch: str, matcher: LLMatcher) -> Bits:
         mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8).copy()
-        if way in (_CALLS, _CHOSEN_CALL):
+        if branch in (_CALLS, _CHOSEN_CALL):
             for token_id, spelling in self._spellings.items():
                 if matcher.validate_tokens(spelling) == len(spelling):
                     mask[token_id // 8] |= 1 << token_id % 8
         return mask
 
-    def _advance(self, token_ids: list[int]) -> Role:
-        if not self._ways:
+    def _advance(self, token_ids: list[int]) -> TokenRole:
+        if not self._branches:
             return "marked"
-        fitting = {way: matcher for way, matcher in self._ways.items() if self._consume(way, matcher, token_ids)}
-        _check(fitting or self._ways)
-        ended = {way for way, matcher in fitting.items() if way != self._answer and matcher.is_accepting()}
-        self._ways = {way: fitting[way] for way in ended} or fitting
-        role: Role = "call" if self._ways.keys() & {_CALLS, _CHOSEN_CALL} else "marked"
-        if self._answer in self._ways:
-            role = "undecided" if len(self._ways) > 1 else "answer"
+        fitting = {
+            branch: matcher for branch, matcher in self._branches.items() if self._consume(branch, matcher, token_ids)
+        }
+        _check(fitting or self._branches)
+        ended = {branch for branch, matcher in fitting.items() if branch != self._answer and matcher.is_accepting()}
+        self._branches = {branch: fitting[branch] for branch in ended} or fitting
+        role: TokenRole = "call" if self._branches.keys() & {_CALLS, _CHOSEN_CALL} else "marked"
+        if self._answer in self._branches:
+            role = "undecided" if len(self._branches) > 1 else "answer"
         if _OPENER in ended:
-            self._ways = {}
+            self._branches = {}
         elif _GAP in ended:
             self._begin(None)
         return role
 
-    def _consume(self, way: str, matcher: LLMatcher, token_ids: list[int]) -> bool:
+    def _consume(self, branch: str, matcher: LLMatcher, token_ids: list[int]) -> bool:
         """A marker's token inside one of a call's strings counts as the text that it spells."""
-        if way not in (_CALLS, _CHOSEN_CALL):
+        if branch not in (_CALLS, _CHOSEN_CALL):
             return matcher.consume_tokens(token_ids)
         for token_id in token_ids:
             is_quoted = token_id in self._spellings and not matcher.validate_tokens([token_id])
@@ -158,15 +162,15 @@ class Constraint:
 
     def _has_call_ended(self, reply: Reply) -> bool:
         """A call that nothing can follow keeps its grammar, and the job ends with it."""
-        matcher, shape = self._ways[_CHOSEN_CALL], shape_of(reply.format)
+        matcher, shape = self._branches[_CHOSEN_CALL], shape_of(reply.format)
         if reply.is_calling:
             return matcher.is_stopped() and shape.repeats and not shape.joiner
         return matcher.is_accepting()
 
     def _begin_if_due(self, reply: Reply, released: list[Piece]) -> None:
-        """The token that ended a marker may also have begun the answer."""
+        """Start a grammar if the free text has ended. The token that ended it may also have begun the answer."""
         has_thought = reply.has_thought and not reply.is_thinking
-        if self._has_demand and (reply.is_in_answer if self._waits_for_opener else has_thought):
+        if self._is_required and (reply.is_in_answer if self._waits_for_opener else has_thought):
             begun = "".join(piece.text for piece in released if isinstance(piece, Text) and piece.kind == "content")
             self._begin(None if begun else _GAP)
             if begun:
@@ -179,15 +183,17 @@ class Constraint:
         call = reply.call_so_far
         if not call or call.start == self._last_call_at or (text := trigger.text_for_grammar(call)) is None:
             return
-        matcher = self._unbegun[_CHOSEN_CALL].deep_copy()
+        matcher = self._compiled[_CHOSEN_CALL].deep_copy()
         if self._consume(_CHOSEN_CALL, matcher, self._tokenizer.tokenize_str(text, parse_special=True)):
-            self._ways = {_CHOSEN_CALL: matcher}
+            self._branches = {_CHOSEN_CALL: matcher}
         if reply.is_calling:
             self._last_call_at = call.start
 
     def _begin(self, lead_in: str | None) -> None:
-        ways = self._answer, _CALLS, lead_in
-        self._ways = {way: matcher.deep_copy() for way, matcher in self._unbegun.items() if way in ways}
+        branches = self._answer, _CALLS, lead_in
+        self._branches = {
+            branch: matcher.deep_copy() for branch, matcher in self._compiled.items() if branch in branches
+        }
 
 
 def _marker_spellings(reply: Reply, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> dict[int, list[int]]:
@@ -201,11 +207,11 @@ def _marker_spellings(reply: Reply, vocabulary: Vocabulary, eos_ids: frozenset[i
 
 
 def _check(matchers: dict[str, LLMatcher]) -> None:
-    for way, matcher in matchers.items():
+    for branch, matcher in matchers.items():
         if matcher.is_error():
-            raise _failure(way, matcher.get_error())
+            raise _failure(branch, matcher.get_error())
 
 
-def _failure(way: str, reason: str) -> JobFailed:
-    hint = "" if way in ("regex", "grammar") else leniency_hint(reason)
-    return JobFailed("invalid_constraint", f"Cannot follow {way}: {reason.strip()[:_LONGEST_REASON]}{hint}")
+def _failure(branch: str, reason: str) -> JobFailed:
+    hint = "" if branch in ("regex", "grammar") else leniency_hint(reason)
+    return JobFailed("invalid_constraint", f"Cannot follow {branch}: {reason.strip()[:_LONGEST_REASON]}{hint}")

@@ -9,8 +9,8 @@ from genq_engine.constraints.gbnf import gbnf_to_lark
 from genq_engine.constraints.schemas import enforceable
 from genq_protocol import Sampling
 
-# Where GBNF must be followed a character at a time, as for a name that a keyword may follow with no space, one mask
-# over 150,000 tokens can take millions of the parser's items. llguidance's own limit is 50,000.
+# Some GBNF must be parsed a character at a time, such as a name that a keyword may follow with no space. One mask
+# over 150,000 tokens can then take millions of parser items, and llguidance's default limit is 50,000.
 LIMITS = LLParserLimits(verbose_errors=False, step_max_items=4_000_000)
 
 # With free whitespace a model can pad for ever. A schema may choose otherwise, under "x-guidance".

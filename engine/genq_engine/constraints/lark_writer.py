@@ -48,7 +48,8 @@ class LarkWriter:
 
     def terms(self, text: str, write_text: Callable[[str], str] = quoted) -> list[str]:
         """In a grammar, text never matches a special token: that is written by its id."""
-        tokenizer, terms = self._tokenizer, []
+        tokenizer = self._tokenizer
+        terms = []
         for is_special, ids in groupby(tokenizer.tokenize_str(text, parse_special=True), tokenizer.is_special_token):
             if is_special:
                 terms += [f"<[{token_id}]>" for token_id in ids]

@@ -105,7 +105,8 @@ class Intake:
         vocabulary = self._checkpoint.vocabulary
         breakers = breakers_for(tuple(sampling.dry_sequence_breakers), vocabulary) if Dry.wanted_by(sampling) else None
         rules = self._checkpoint.generation_rules
-        job_rules = JobRules(rules, request.sampling, prompt, self._checkpoint.eos_ids) if rules.affect_logits else None
+        eos_ids = self._checkpoint.eos_ids
+        job_rules = JobRules(rules, request.sampling, prompt, eos_ids) if rules.affect_logits else None
         return Chain(sampling, prompt, vocabulary.size, stop_ids, breakers, job_rules)
 
     def _restore_progress(self, job: Job, progress: Progress) -> None:

@@ -33,7 +33,7 @@ def explained(model: str, revision: str | None) -> Iterator[None]:
 
 
 def _reason(error: BaseException, model: str) -> str:
-    """Libraries wrap each other's errors, and the innermost one that is known says the most."""
+    """Libraries wrap each other's errors, so this reports the innermost error that it recognises."""
     causes = [error]
     while cause := causes[-1].__cause__:
         causes.append(cause)

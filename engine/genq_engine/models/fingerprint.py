@@ -11,14 +11,15 @@ _SAMPLES_PER_TENSOR = 256
 
 
 def fingerprint(config_file: Path, tokenizer_identity: bytes, model: Any) -> str:
-    """Training moves every value of a tensor it touches, so a sample of each tells weights apart.
+    """Training changes every value of a tensor that it touches, so a sample of each tensor tells models apart.
 
     The samples are rounded to bfloat16, so a model has one fingerprint whether it was loaded in float32 or bfloat16.
     """
     digest = hashlib.sha256(config_file.read_bytes())
     digest.update(tokenizer_identity)
     for weight in model.parameters():
-        sample = weight.detach().flatten()[:: weight.numel() // _SAMPLES_PER_TENSOR | 1]
+        odd_stride = (weight.numel() // _SAMPLES_PER_TENSOR) | 1
+        sample = weight.detach().flatten()[::odd_stride]
         digest.update(sample.bfloat16().float().numpy().tobytes())
     return digest.hexdigest()[:32]
 

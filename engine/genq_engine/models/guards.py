@@ -77,7 +77,11 @@ def _owner(model: Any, weight_name: str) -> Any:
 
 
 def context_limit(config: Any, asked: int | None) -> int:
-    """Past its static range, a rope that adapts to length would let one job change its neighbours'."""
+    """The longest context to serve.
+
+    A RoPE that adapts to the batch's length is kept within its fixed range. Beyond that range, one long job would
+    change the positional encoding of the other jobs in its batch.
+    """
     text = config.get_text_config()
     limit: int | None = getattr(text, "max_position_embeddings", None)
     if limit is None:

@@ -30,7 +30,7 @@ class Restrictions:
     def allowed(self, position: int, by_grammar: Bits | None, by_model: Sequence[Bits] = ()) -> Bits | None:
         """None allows every token. Raises `JobFailed` if there is none.
 
-        The masks `by_model` are applied in turn. One that would leave no token is skipped, so what a job demands
+        The masks `by_model` are applied in order. One that would leave no token is skipped, so what a job demands
         outranks its model's generation config.
         """
         too_soon = position < self._min_tokens

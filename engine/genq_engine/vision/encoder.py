@@ -17,16 +17,16 @@ from genq_engine.vision.tower import Layout, Tower
 from genq_protocol import JobFailed
 
 _CACHE_BYTES = 256 * 2**20
-_LAYOUTS_KEPT = 4  # A layout's pixels take tens of megabytes, so the rest are made again when their turn comes.
+_LAYOUTS_KEPT = 4  # A layout's pixels take tens of megabytes, so further layouts are made again when needed.
 
 
 class EncodedImage(NamedTuple):
     token_ids: list[int]
-    offsets: Tensor  # Of the tokens that take a row of `embeddings`.
+    offsets: Tensor  # The positions in `token_ids` that take a row of `embeddings`.
     embeddings: Tensor
 
     def within(self, first: int, count: int) -> Embedded:
-        """The rows for `count` tokens, of which the first is at offset `first`. It may be before the image."""
+        """The embeddings for `count` tokens from offset `first`, which is negative if they start before the image."""
         start, end = torch.searchsorted(self.offsets, torch.tensor([first, first + count])).tolist()
         return Embedded(self.offsets[start:end] - first, self.embeddings[start:end])
 
@@ -34,7 +34,7 @@ class EncodedImage(NamedTuple):
 class PlacedImages(NamedTuple):
     token_ids: list[int]
     spans: tuple[ImageSpan, ...]
-    encode: Callable[[Callable[[], bool]], dict[bytes, EncodedImage]]
+    encode: Callable[[Callable[[], bool]], dict[bytes, EncodedImage]]  # Takes `abandoned`. Returns images by digest.
 
 
 class ImageEncoder:
@@ -46,7 +46,7 @@ class ImageEncoder:
         self._cache_lock, self._tower_lock = threading.Lock(), threading.Lock()
 
     def place(self, prompt: list[int], files: Sequence[bytes], cache_scope: str | None) -> PlacedImages:
-        """Expand each placeholder. The costly part is put off, so that the prompt's length can be checked first."""
+        """Expand each placeholder. Encoding is left for later, so that the prompt's length can be checked first."""
         places = [place for place, token_id in enumerate(prompt) if token_id == self.tower.placeholder_id]
         if len(places) != len(files):
             raise JobFailed(
@@ -54,16 +54,19 @@ class ImageEncoder:
                 f"The chat's text has places for {len(places)} images, and it was given {len(files)}. "
                 "Put images in user messages.",
             )
-        scope = hashlib.sha256(repr(cache_scope).encode()).digest()  # Or a quick answer would tell of another's image.
+        # Scopes share no cached images. Otherwise a quick answer would reveal that another user had sent the image.
+        scope = hashlib.sha256(repr(cache_scope).encode()).digest()
         digests = [hashlib.sha256(scope + data).digest() for data in files]
         layouts: dict[bytes, Layout] = {}
         token_ids: list[int] = []
         spans: list[ImageSpan] = []
+        text_start = 0
         for number, (place, digest, data) in enumerate(zip(places, digests, files, strict=True), start=1):
             known = self._cached(digest) or layouts.get(digest) or self.tower.lay_out(read_image(data, number))
             if isinstance(known, Layout) and len(layouts) < _LAYOUTS_KEPT:
                 layouts[digest] = known
-            token_ids += prompt[places[number - 2] + 1 if spans else 0 : place]
+            token_ids += prompt[text_start:place]
+            text_start = place + 1
             spans.append(ImageSpan(len(token_ids), len(token_ids) + len(known.token_ids), digest))
             token_ids += known.token_ids
 
@@ -71,14 +74,14 @@ class ImageEncoder:
             by_digest = dict(zip(digests, files, strict=True)).items()
             return {key: self._cached(key) or self._encode(key, data, layouts, abandoned) for key, data in by_digest}
 
-        return PlacedImages(token_ids + prompt[places[-1] + 1 :], tuple(spans), encode)
+        return PlacedImages(token_ids + prompt[text_start:], tuple(spans), encode)
 
     def _cached(self, digest: bytes) -> EncodedImage | None:
         with self._cache_lock:
             return self._cache.get(digest)
 
     @contextmanager
-    def _turn_at_tower(self, abandoned: Callable[[], bool]) -> Iterator[None]:
+    def _lock_tower(self, abandoned: Callable[[], bool]) -> Iterator[None]:
         while not self._tower_lock.acquire(timeout=0.1):
             _check_wanted(abandoned)
         try:
@@ -90,8 +93,8 @@ class ImageEncoder:
     def _encode(
         self, digest: bytes, data: bytes, layouts: dict[bytes, Layout], abandoned: Callable[[], bool]
     ) -> EncodedImage:
-        with self._turn_at_tower(abandoned):
-            if image := self._cached(digest):  # Another job had it, and went first.
+        with self._lock_tower(abandoned):
+            if image := self._cached(digest):  # Another job encoded it while this one waited.
                 return image
             layout = layouts.pop(digest, None) or self.tower.lay_out(read_image(data, 1))
             parts = []

@@ -12,7 +12,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 def read_image(data: bytes, number: int) -> Image.Image:
-    """Upright and in RGB, as a viewer would show it on a white page. Of an animation, the first frame."""
+    """Returns the image upright, in RGB and on white. An animation gives its first frame. `number` is for errors."""
     try:
         image: Image.Image = Image.open(BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:

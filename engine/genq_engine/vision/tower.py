@@ -1,4 +1,7 @@
-"""What the engine needs of a family of vision models. To add one, implement this and list it in `families.py`."""
+"""What the engine needs of a family of vision models.
+
+To add one, implement `Tower` and list it in `families.py`, and add its model type to `frontend/loading/config.py`.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol

@@ -2,22 +2,22 @@
 
 import copy
 
-from genq_engine.constraints.schemas.leniency import is_lenient, loosen, refuse_what_would_slip
-from genq_engine.constraints.schemas.rewrites import restate
-from genq_engine.constraints.schemas.subschemas import Schema, member, required_keys, subschemas
+from genq_engine.constraints.schemas.leniency import is_lenient, loosen, refuse_unenforced
+from genq_engine.constraints.schemas.rewrites import rewrite
+from genq_engine.constraints.schemas.subschemas import Schema, required_keys, subschemas, value_of
 
-_SPEAK_OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
+_KEYWORDS_FOR_UNLISTED_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
 
 
 def enforceable(schema: Schema) -> Schema:
-    """What fits the result fits `schema`, unless that is `lenient`. Raises `ValueError`."""
+    """Returns a copy for llguidance. Its answers all fit `schema`, unless that is `lenient`. Raises `ValueError`."""
     schema = copy.deepcopy(schema)
-    restate(schema)
+    rewrite(schema)
     _forbid_unlisted_keys(schema)
     if is_lenient(schema):
         loosen(schema)
     else:
-        refuse_what_would_slip(schema)
+        refuse_unenforced(schema)
     return schema
 
 
@@ -27,13 +27,13 @@ def _forbid_unlisted_keys(schema: Schema) -> None:
     if any(map(_joins_objects, parts)):
         return
     for part in parts:
-        listed = member(part, "properties", {})
-        if listed and required_keys(part) <= listed.keys() and _SPEAK_OF_OTHER_KEYS.isdisjoint(part):
+        listed = value_of(part, "properties", {})
+        if listed and required_keys(part) <= listed.keys() and _KEYWORDS_FOR_UNLISTED_KEYS.isdisjoint(part):
             part["additionalProperties"] = False
 
 
 def _joins_objects(part: Schema) -> bool:
-    """Then one object's keys are listed in several places, or narrowing would hide that two choices overlap."""
+    """Forbidding keys is unsafe if one object's keys are listed in several places, or two choices may overlap."""
     has_keys = not {"properties", "required"}.isdisjoint(part)
     extends = has_keys and not {"$ref", "anyOf", "oneOf"}.isdisjoint(part)
     return extends or "allOf" in part or "oneOf" in part

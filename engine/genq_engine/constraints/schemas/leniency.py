@@ -1,4 +1,4 @@
-"""What happens to the parts of a schema that cannot be enforced: an error or, if it is `lenient`, nothing."""
+"""Refuses the parts of a schema that cannot be enforced, or drops them if the schema is `lenient`."""
 
 import re
 from collections.abc import Callable
@@ -12,9 +12,9 @@ from genq_engine.constraints.schemas.subschemas import (
     Schema,
     assertions,
     listed_values,
-    member,
     required_keys,
     subschemas,
+    value_of,
 )
 
 _CANNOT_BE_ENFORCED = re.compile(
@@ -24,7 +24,7 @@ _CANNOT_BE_ENFORCED = re.compile(
 
 
 def is_lenient(root: Schema) -> bool:
-    return member(root, "x-guidance", {}).get("lenient") is True
+    return value_of(root, "x-guidance", {}).get("lenient") is True
 
 
 def leniency_hint(reason: str) -> str:
@@ -33,11 +33,11 @@ def leniency_hint(reason: str) -> str:
     return hint if _CANNOT_BE_ENFORCED.search(reason) else ""
 
 
-def refuse_what_would_slip(root: Schema) -> None:
-    """llguidance accepts these, and can then write an answer that does not fit."""
+def refuse_unenforced(root: Schema) -> None:
+    """Refuse the keywords that llguidance accepts but does not fully enforce."""
     for part in subschemas(root):
         has_free_keys = part.get("additionalProperties") is not False or part.get("patternProperties")
-        if has_free_keys and member(part, "minProperties", 0) > len(required_keys(part)) + 1:
+        if has_free_keys and value_of(part, "minProperties", 0) > len(required_keys(part)) + 1:
             raise ValueError("minProperties cannot be enforced, as the model could write one key twice")
         for value in listed_values(part) or []:
             if isinstance(value, int) and (abs(value) >= 2**63 or float(value) != value):
@@ -45,12 +45,12 @@ def refuse_what_would_slip(root: Schema) -> None:
 
 
 def loosen(root: Schema) -> None:
-    """Give up more and more, until llguidance accepts the schema. One that nothing fits stays an error."""
+    """Drop more and more keywords, until llguidance accepts the schema. An unsatisfiable schema stays an error."""
     reason = _refusal(root)
-    for give_up, helps_with in _GIVE_UP:
-        if reason and re.search(helps_with, reason):
+    for remedy, errors_cured in _REMEDIES:
+        if reason and re.search(errors_cured, reason):
             for part in subschemas(root):
-                give_up(part)
+                remedy(part)
             reason = _refusal(root)
 
 
@@ -60,8 +60,8 @@ def _refusal(schema: Schema) -> str:
     return "" if "Unsatisfiable" in reason else reason
 
 
-def _keywords_refused_alone(schema: Schema) -> None:
-    if (pattern := member(schema, "pattern", "")) and _refusal({"pattern": pattern}):
+def _drop_keywords_refused_alone(schema: Schema) -> None:
+    if (pattern := value_of(schema, "pattern", "")) and _refusal({"pattern": pattern}):
         schema["pattern"] = without_lookarounds(pattern)
     kept: Schema = {}
     for keyword in list(schema):
@@ -70,23 +70,23 @@ def _keywords_refused_alone(schema: Schema) -> None:
                 del schema[keyword]
             else:
                 kept[keyword] = schema[keyword]
-    patterns = member(schema, "patternProperties", {})
+    patterns = value_of(schema, "patternProperties", {})
     if patterns and _refusal({"patternProperties": dict.fromkeys(patterns, True)}):
-        _patterns_of_keys(schema)
+        _drop_patterns_of_keys(schema)
 
 
-def _patterns_of_keys(schema: Schema) -> None:
-    if patterns := member(schema, "patternProperties", {}):
+def _drop_patterns_of_keys(schema: Schema) -> None:
+    if patterns := value_of(schema, "patternProperties", {}):
         del schema["patternProperties"]
         schema["additionalProperties"] = {"anyOf": [*patterns.values(), schema.get("additionalProperties", False)]}
 
 
-def _references_to_other_documents(schema: Schema) -> None:
-    if not member(schema, "$ref", "#").startswith("#"):
+def _drop_references_to_other_documents(schema: Schema) -> None:
+    if not value_of(schema, "$ref", "#").startswith("#"):
         del schema["$ref"]
 
 
-def _keywords_beside_combiners(schema: Schema) -> None:
+def _drop_keywords_beside_combiners(schema: Schema) -> None:
     """llguidance cannot intersect a schema with one that it is still reading, as in recursion."""
     combiner = min(COMBINERS.intersection(schema), default=None)
     if combiner and "properties" not in schema:
@@ -94,28 +94,28 @@ def _keywords_beside_combiners(schema: Schema) -> None:
             del schema[keyword]
 
 
-def _all_patterns(schema: Schema) -> None:
-    _patterns_of_keys(schema)
+def _drop_all_patterns(schema: Schema) -> None:
+    _drop_patterns_of_keys(schema)
     schema.pop("pattern", None)
 
 
-def _intersections(schema: Schema) -> None:
+def _drop_intersections(schema: Schema) -> None:
     if "properties" in schema:
         for combiner in COMBINERS:
             schema.pop(combiner, None)
-    elif member(schema, "allOf", []):
+    elif value_of(schema, "allOf", []):
         del schema["allOf"][1:]
 
 
-# What to give up, mildest first, and the words in a refusal that it may help with. llguidance reports only the first
-# fault that it meets, so the steps for faults that lie between keywords come round twice.
-_GIVE_UP: list[tuple[Callable[[Schema], None], str]] = [
-    (_references_to_other_documents, "retriev"),
-    (_keywords_refused_alone, ""),
+# What to drop, mildest first, each with a pattern for the errors that it may cure. llguidance reports only its first
+# error, so the remedies for errors that involve several keywords are tried twice.
+_REMEDIES: list[tuple[Callable[[Schema], None], str]] = [
+    (_drop_references_to_other_documents, "retriev"),
+    (_drop_keywords_refused_alone, ""),
     *[
-        (_keywords_beside_combiners, "circular|stack level|too large"),
-        (_intersections, "circular|stack level|too large"),
-        (_all_patterns, "regex"),
+        (_drop_keywords_beside_combiners, "circular|stack level|too large"),
+        (_drop_intersections, "circular|stack level|too large"),
+        (_drop_all_patterns, "regex"),
     ]
     * 2,
 ]

@@ -19,7 +19,7 @@ def with_javascript_dots(pattern: str) -> str:
 
 
 def without_lookarounds(pattern: str) -> str:
-    """What is left matches all that the pattern does, and perhaps more."""
+    """The result matches every text that the pattern matches, and perhaps more."""
     kept = []
     open_groups = 0  # Counted only inside a lookaround.
     for piece in _PIECE.findall(pattern):

@@ -1,4 +1,4 @@
-"""Finds the keywords that rule nothing out where they stand. llguidance refuses many of them on sight."""
+"""Removes keywords that have no effect in their schema. llguidance would refuse many of them even so."""
 
 from collections.abc import Callable
 
@@ -7,19 +7,21 @@ from genq_engine.constraints.schemas.subschemas import (
     Schema,
     allows_anything,
     assertions,
-    member,
     possible_types,
     required_keys,
+    value_of,
 )
 
 _FORMATS_OF_ANY_TEXT = ("binary", "password", "path")
 
 
-def drop_idle_keywords(schema: Schema) -> None:
+def drop_redundant_keywords(schema: Schema) -> None:
     types = possible_types(schema)
-    idle = {keyword for name, keywords in KEYWORDS_BY_TYPE.items() if name not in types for keyword in keywords}
-    idle |= {keyword for keyword, is_idle in _IS_IDLE.items() if keyword in schema and is_idle(schema)}
-    for keyword in idle:
+    redundant = {keyword for name, keywords in KEYWORDS_BY_TYPE.items() if name not in types for keyword in keywords}
+    redundant |= {
+        keyword for keyword, is_redundant in _IS_REDUNDANT.items() if keyword in schema and is_redundant(schema)
+    }
+    for keyword in redundant:
         schema.pop(keyword, None)
 
 
@@ -35,19 +37,19 @@ def _negates_nothing(schema: Schema) -> bool:
 def _always_contains_enough(schema: Schema) -> bool:
     if "contains" not in schema:
         return True
-    certain = member(schema, "minItems", 0) if allows_anything(schema["contains"]) else 0
-    return "maxContains" not in schema and member(schema, "minContains", 1) <= certain
+    certain = value_of(schema, "minItems", 0) if allows_anything(schema["contains"]) else 0
+    return "maxContains" not in schema and value_of(schema, "minContains", 1) <= certain
 
 
 def _depends_on_nothing(keyword: str) -> Callable[[Schema], bool]:
-    def is_idle(schema: Schema) -> bool:
+    def is_redundant(schema: Schema) -> bool:
         required = required_keys(schema)
         return all(
             set(map(str, needs)) - {key} <= required if isinstance(needs, list) else allows_anything(needs)
-            for key, needs in member(schema, keyword, {}).items()
+            for key, needs in value_of(schema, keyword, {}).items()
         )
 
-    return is_idle
+    return is_redundant
 
 
 def _allows_any_name(schema: Schema) -> bool:
@@ -60,10 +62,10 @@ def _allows_any_name(schema: Schema) -> bool:
 
 def _has_room_for_all_keys(schema: Schema) -> bool:
     is_closed = schema.get("additionalProperties") is False and not schema.get("patternProperties")
-    return is_closed and len(member(schema, "properties", {})) <= member(schema, "maxProperties", 0)
+    return is_closed and len(value_of(schema, "properties", {})) <= value_of(schema, "maxProperties", 0)
 
 
-_IS_IDLE: dict[str, Callable[[Schema], bool]] = {
+_IS_REDUNDANT: dict[str, Callable[[Schema], bool]] = {
     "$dynamicAnchor": lambda _: True,
     "$recursiveAnchor": lambda _: True,
     "additionalItems": lambda schema: not isinstance(schema.get("items"), list),
@@ -77,7 +79,7 @@ _IS_IDLE: dict[str, Callable[[Schema], bool]] = {
     "unevaluatedProperties": lambda schema: (
         allows_anything(schema["unevaluatedProperties"]) or "additionalProperties" in schema
     ),
-    "uniqueItems": lambda schema: schema["uniqueItems"] is False or member(schema, "maxItems", 2) < 2,
+    "uniqueItems": lambda schema: schema["uniqueItems"] is False or value_of(schema, "maxItems", 2) < 2,
     **dict.fromkeys(("if", "then", "else"), _has_no_effective_branch),
     **dict.fromkeys(("contains", "minContains", "maxContains"), _always_contains_enough),
     **{keyword: _depends_on_nothing(keyword) for keyword in ("dependencies", "dependentRequired", "dependentSchemas")},

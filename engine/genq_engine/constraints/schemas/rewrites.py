@@ -1,21 +1,21 @@
-"""Says what a schema means with keywords that llguidance enforces. Whatever fits the result fits the original."""
+"""Rewrites a schema in keywords that llguidance enforces. Whatever fits the result fits the original."""
 
 import math
 from itertools import chain, combinations, count, product
 
 from genq_engine.constraints.schemas.patterns import with_javascript_dots
-from genq_engine.constraints.schemas.redundant_keywords import drop_idle_keywords
+from genq_engine.constraints.schemas.redundant_keywords import drop_redundant_keywords
 from genq_engine.constraints.schemas.subschemas import (
     COMBINERS,
     Schema,
     allows_anything,
     assertions,
     listed_values,
-    member,
     possible_types,
     required_keys,
     resolved,
     subschemas,
+    value_of,
 )
 
 _LARGEST_NUMBER = 2**63 - 1024  # llguidance holds a bound as a float, and then as a 64-bit integer.
@@ -43,30 +43,30 @@ _FORMAT_PATTERNS = {
 }
 
 
-def restate(root: Schema) -> None:
+def rewrite(root: Schema) -> None:
     parts = subschemas(root)
     for part in parts:
-        _restate_unevaluated(part)
-        drop_idle_keywords(part)
-        _restate_text(part)
-        _restate_bounds(part)
+        _rewrite_unevaluated(part)
+        drop_redundant_keywords(part)
+        _rewrite_text(part)
+        _rewrite_bounds(part)
         if allows_anything(part.get("not")):  # This is how zod says "never".
             del part["not"]
             part["enum"] = []
         if "additionalItems" in part:  # llguidance overlooks it unless it is next to `items`.
             part |= {keyword: part.pop(keyword) for keyword in ("items", "additionalItems")}
-    may_rename = not any("/oneOf/" in member(part, "$ref", "") for part in parts)
+    may_rename = not any("/oneOf/" in value_of(part, "$ref", "") for part in parts)
     for part in parts:
-        _restate_property_names(part, root)
+        _rewrite_property_names(part, root)
         if may_rename:
-            _restate_one_of(part, root)
+            _rewrite_one_of(part, root)
         if part is not root and not COMBINERS.isdisjoint(part) and "oneOf" not in part:
             # llguidance cannot recurse through a reference that has an unknown keyword beside it.
             for keyword in part.keys() - assertions(part).keys() - _IDENTIFIERS:
                 del part[keyword]
 
 
-def _restate_unevaluated(schema: Schema) -> None:
+def _rewrite_unevaluated(schema: Schema) -> None:
     """In a schema that is not combined with others, "unevaluated" means "additional"."""
     if not COMBINERS.isdisjoint(schema) or not {"if", "dependentSchemas"}.isdisjoint(schema):
         return
@@ -77,14 +77,14 @@ def _restate_unevaluated(schema: Schema) -> None:
         schema.setdefault(the_rest, schema.pop("unevaluatedItems"))
 
 
-def _restate_text(schema: Schema) -> None:
-    if pattern := member(schema, "pattern", ""):
+def _rewrite_text(schema: Schema) -> None:
+    if pattern := value_of(schema, "pattern", ""):
         schema["pattern"] = with_javascript_dots(pattern)
-    name = member(schema, "format", "")
+    name = value_of(schema, "format", "")
     if name in _FORMAT_PATTERNS:
         schema.setdefault("pattern", _FORMAT_PATTERNS[name])
     # A format that JSON Schema does not define is only a name for the pattern that comes with it.
-    pieces = [schema, *member(schema, "allOf", [])]
+    pieces = [schema, *value_of(schema, "allOf", [])]
     if name and name not in _STANDARD_FORMATS and any(isinstance(part, dict) and "pattern" in part for part in pieces):
         del schema["format"]
     elif name == "ipvanyaddress" and "anyOf" not in schema:
@@ -92,7 +92,7 @@ def _restate_text(schema: Schema) -> None:
         schema["anyOf"] = [{"format": "ipv4"}, {"format": "ipv6"}]
 
 
-def _restate_bounds(schema: Schema) -> None:
+def _rewrite_bounds(schema: Schema) -> None:
     """Move a bound inwards to one that llguidance can hold."""
     for keyword, sign in [("maximum", 1), ("exclusiveMaximum", 1), ("minimum", -1), ("exclusiveMinimum", -1)]:
         bound = schema.get(keyword)
@@ -100,11 +100,11 @@ def _restate_bounds(schema: Schema) -> None:
             outwards = min(sign * bound, _LARGEST_NUMBER)
             held = float(outwards)
             schema[keyword] = sign * int(held if held <= outwards else math.nextafter(held, -math.inf))
-    if member(schema, "maxLength", 0) > _LONGEST_STRING:
+    if value_of(schema, "maxLength", 0) > _LONGEST_STRING:
         schema["maxLength"] = _LONGEST_STRING
 
 
-def _restate_property_names(schema: Schema, root: Schema) -> None:
+def _rewrite_property_names(schema: Schema, root: Schema) -> None:
     """A list of names becomes `properties`, and a pattern or a length `patternProperties`."""
     if not isinstance(schema.get("propertyNames"), dict) or "patternProperties" in schema:
         return
@@ -112,9 +112,9 @@ def _restate_property_names(schema: Schema, root: Schema) -> None:
     if "string" not in possible_types(names):
         return
     names.pop("type", None)
-    listed = member(schema, "properties", {})
+    listed = value_of(schema, "properties", {})
     others = schema.get("additionalProperties", True)
-    pattern = member(names, "pattern", "")  # Where it comes with a format, it spells out that format.
+    pattern = value_of(names, "pattern", "")  # Where it comes with a format, it spells out that format.
     if not names:
         del schema["propertyNames"]
         return
@@ -137,25 +137,25 @@ def _restate_property_names(schema: Schema, root: Schema) -> None:
 
 
 def _shared(schema: object, root: Schema) -> object:
-    """A reference to the schema. With a copy for each use, nested records would grow exponentially."""
+    """Move the schema to `$defs`, and return a reference. With copies, nested records would grow exponentially."""
     if not isinstance(schema, dict):
         return schema
-    definitions = root["$defs"] = member(root, "$defs", {})
+    definitions = root["$defs"] = value_of(root, "$defs", {})
     names = (f"shared-{number}" for number in count(len(definitions)))
     name = next(name for name in names if name not in definitions)
     definitions[name] = schema
     return {"$ref": f"#/$defs/{name}"}
 
 
-def _restate_one_of(schema: Schema, root: Schema) -> None:
+def _rewrite_one_of(schema: Schema, root: Schema) -> None:
     """Where nothing fits two choices, `oneOf` means `anyOf`. llguidance cannot see that through a reference."""
-    choices = [_alternatives(choice, root) for choice in member(schema, "oneOf", [])[: _MOST_CHOICES + 1]]
+    choices = [_alternatives(choice, root) for choice in value_of(schema, "oneOf", [])[: _MOST_CHOICES + 1]]
     if not 0 < sum(map(len, choices)) <= _MOST_CHOICES or "anyOf" in schema:
         return
-    tag = member(member(schema, "discriminator", {}), "propertyName", "")
+    tag = value_of(value_of(schema, "discriminator", {}), "propertyName", "")
     for choice in chain.from_iterable(choices):
-        if tag in member(choice, "properties", {}) and tag not in required_keys(choice):
-            choice["required"] = [*member(choice, "required", []), tag]  # pydantic needs it even if it has a default.
+        if tag in value_of(choice, "properties", {}) and tag not in required_keys(choice):
+            choice["required"] = [*value_of(choice, "required", []), tag]  # pydantic needs it even if it has a default.
     pairs = chain.from_iterable(product(ours, theirs) for ours, theirs in combinations(choices, 2))
     if all(_are_disjoint(one, other, root) for one, other in pairs):
         # The order of keywords is the order in which their keys are written.
@@ -171,7 +171,7 @@ def _alternatives(schema: object, root: Schema) -> list[Schema]:
     pending = [schema]
     for candidate in pending:
         alternative = resolved(candidate, root)
-        inner = member(alternative, "anyOf", []) or member(alternative, "oneOf", [])
+        inner = value_of(alternative, "anyOf", []) or value_of(alternative, "oneOf", [])
         if inner and len(assertions(alternative)) == 1 and len(pending) + len(inner) <= _MOST_CHOICES:
             pending += inner
         else:
@@ -182,7 +182,7 @@ def _alternatives(schema: object, root: Schema) -> list[Schema]:
 def _are_disjoint(one: Schema, other: Schema, root: Schema) -> bool:
     if _share_no_value(one, other):
         return True
-    ours, theirs = member(one, "properties", {}), member(other, "properties", {})
+    ours, theirs = value_of(one, "properties", {}), value_of(other, "properties", {})
     tags = (required_keys(one) | required_keys(other)) & ours.keys() & theirs.keys()
     return possible_types(one) & possible_types(other) == {"object"} and any(
         _share_no_value(resolved(ours[tag], root), resolved(theirs[tag], root)) for tag in tags

@@ -1,4 +1,4 @@
-"""Finds its way around a JSON Schema, which may be malformed. Reporting that is left to llguidance."""
+"""Helpers for walking a JSON Schema. They tolerate a malformed one, which llguidance reports later."""
 
 from typing import Any
 from urllib.parse import unquote
@@ -38,13 +38,13 @@ def subschemas(root: Schema) -> list[Schema]:
         elif isinstance(schema, dict) and id(schema) not in found:
             found[id(schema)] = schema
             pending += [value for keyword, value in schema.items() if keyword in _HOLD_DIRECTLY]
-            pending += [part for keyword in _HOLD_BY_NAME for part in member(schema, keyword, {}).values()]
+            pending += [part for keyword in _HOLD_BY_NAME for part in value_of(schema, keyword, {}).values()]
             pending.append(_target(schema, root))
     return list(found.values())
 
 
-def member(schema: Schema, keyword: str, default: Any) -> Any:
-    """The keyword's value, if it has the default's type."""
+def value_of(schema: Schema, keyword: str, default: Any) -> Any:
+    """The keyword's value, or `default` if the value is missing or of another type than `default`."""
     value = schema.get(keyword)
     return value if isinstance(value, type(default)) else default
 
@@ -59,7 +59,7 @@ def allows_anything(schema: object) -> bool:
 
 
 def resolved(schema: object, root: Schema) -> Schema:
-    """Follow references while a schema is nothing but one. An empty result says nothing."""
+    """Follow `$ref` for as long as the schema has no other assertion. Returns {} for a schema that is not a dict."""
     seen = set()
     while isinstance(schema, dict) and assertions(schema).keys() == {"$ref"} and id(schema) not in seen:
         seen.add(id(schema))
@@ -70,7 +70,7 @@ def resolved(schema: object, root: Schema) -> Schema:
 
 
 def listed_values(schema: Schema) -> list[Any] | None:
-    return [schema["const"]] if "const" in schema else member(schema, "enum", []) or None
+    return [schema["const"]] if "const" in schema else value_of(schema, "enum", []) or None
 
 
 def possible_types(schema: Schema) -> set[str]:
@@ -82,12 +82,12 @@ def possible_types(schema: Schema) -> set[str]:
 
 
 def required_keys(schema: Schema) -> set[str]:
-    return set(map(str, member(schema, "required", [])))
+    return set(map(str, value_of(schema, "required", [])))
 
 
 def _target(schema: Schema, root: Schema) -> object:
     """What a `$ref` that is a JSON Pointer leads to."""
-    start, *steps = unquote(member(schema, "$ref", "")).split("/")
+    start, *steps = unquote(value_of(schema, "$ref", "")).split("/")
     target: Any = root if start == "#" else None
     try:
         for step in steps:

@@ -23,7 +23,7 @@ _GROUP = "[0-9A-Fa-f]{1,4}"
 
 
 def _groups(fewest: int, most: int) -> str:
-    """Of an IPv6 address."""
+    """A pattern for a run of groups in an IPv6 address."""
     joined = f"({_GROUP}(:{_GROUP}){{{max(fewest - 1, 0)},{most - 1}}})" if most else "()"
     return joined if fewest else joined + "?"
 
@@ -43,7 +43,7 @@ _FORMATS = {
 
 
 def bare_string(schema: Schema, banned: Iterable[str], is_trimmed: bool, is_lenient: bool) -> str:
-    """A terminal's expression. The text has none of `banned`. `is_trimmed` says that its reader strips whitespace."""
+    """A Lark terminal for a string with none of `banned` in it. `is_trimmed` says that the parser strips spaces."""
     demands = [_ANY, f"~({_ANY} ({' | '.join(map(quoted, banned))}) {_ANY})"]
     if "const" in schema:
         demands.append(quoted(schema["const"]))

@@ -6,7 +6,7 @@ from llguidance import LLTokenizer, regex_to_lark
 
 from genq_engine.constraints.lark_writer import LarkWriter, quoted
 from genq_engine.constraints.schemas.subschemas import Schema
-from genq_engine.constraints.tool_calls.key_values import PairRules
+from genq_engine.constraints.tool_calls.key_values import KeyValueRules
 from genq_engine.frontend.replies.call_shapes import CallShape
 from genq_engine.frontend.replies.formats import ReplyFormat
 from genq_engine.frontend.replies.response_templates import TAG
@@ -36,9 +36,9 @@ def only_calls_grammar(request: Request, reply_format: ReplyFormat, tokenizer: L
     shape, writer = shape_of(reply_format), LarkWriter(tokenizer)
     schemas = {tool_name(tool): _parameters(tool) for tool in request.callable_tools}
     has_several = shape.repeats and request.may_call_many
-    calls = _calls(
-        writer, reply_format, shape if has_several else shape._replace(joiner=None), schemas, spaces_vary=False
-    )
+    if not has_several:
+        shape = shape._replace(joiner=None)
+    calls = _calls(writer, reply_format, shape, schemas, spaces_vary=False)
     return writer.grammar(f'{calls} ("\\n"? {calls})*' if has_several and not shape.joiner else calls)
 
 
@@ -71,7 +71,7 @@ def _calls(
         alternatives = []
         for name, schema in schemas.items():
             if shape.pairs:
-                rest = PairRules(writer, reply_format, schema).after_name(shape, shape.pairs, closing)
+                rest = KeyValueRules(writer, reply_format, schema).after_name(shape, shape.pairs, closing)
             else:
                 rest = f"{literal(shape.before_arguments)} {writer.schema(schema)} {literal(closing)}"
             alternatives.append(f"{quoted(name)} {rest}")

@@ -11,11 +11,11 @@ from genq_engine.constraints.schemas.choices import choices
 from genq_engine.constraints.schemas.leniency import is_lenient
 from genq_engine.constraints.schemas.subschemas import Schema
 from genq_engine.constraints.tool_calls.bare_strings import bare_string
-from genq_engine.frontend.replies.call_shapes import CallShape, PairSyntax
+from genq_engine.frontend.replies.call_shapes import CallShape, KeyValueSyntax
 from genq_engine.frontend.replies.formats import ReplyFormat
 from genq_engine.frontend.replies.response_templates import TAG
 
-_MOST_TRACKED_KEYS = 64  # The bits of a rule's parameter.
+_MOST_TRACKED_KEYS = 64  # Each takes one bit of a Lark rule's 64-bit parameter.
 _WORD = r"/[\w.-]+/"
 _NUMBER_KEYWORDS = {"type", "const", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _UNIMPLEMENTED = {
@@ -33,11 +33,11 @@ class _Members(NamedTuple):
     closing: str
     empty: str | None  # The whole of an object with no keys.
     key: Callable[[str], str]
-    other_key: Callable[[list[str]], str]  # Any key but these.
+    other_key: Callable[[list[str]], str]  # Matches any key that is not in the list.
     value: Callable[[object], str | None]  # All that follows a key. None if no value fits the schema.
 
 
-class PairRules:
+class KeyValueRules:
     """The rules for one tool. Keys may come in any order, since some models are taught to sort them."""
 
     def __init__(self, writer: LarkWriter, reply_format: ReplyFormat, root: Schema) -> None:
@@ -53,7 +53,7 @@ class PairRules:
         self._comma, self._colon = ('","', '":"') if self._has_bare_keys else ("/, ?/", "/: ?/")
         self._rules: dict[str, str] = {}  # By their schema's JSON, so that one can refer to itself.
 
-    def after_name(self, shape: CallShape, pairs: PairSyntax, closing: str) -> str:
+    def after_name(self, shape: CallShape, pairs: KeyValueSyntax, closing: str) -> str:
         """All that follows the tool's name, up to and including `closing`, which takes the place of `shape.after`."""
         end_of_value = ""
         if self._is_untyped and not pairs.after_string:
@@ -152,7 +152,7 @@ class PairRules:
         fewest, most = int(schema.get("minItems", 0)), schema.get("maxItems")
         items = [self._value(item) for item in first or [further]][:most]
         repeated = self._value(further)
-        # Working back from the end, `rest` is all that may follow so many items.
+        # Working back from the end, `rest` is all that may follow the item at `place`.
         rest = '""'
         if repeated and (most is None or most > len(items)):
             bounds = f"{max(fewest - len(items), 0)},{'' if most is None else most - len(items)}"

@@ -9,7 +9,7 @@ from genq_engine.frontend.replies.formats import ReplyFormat
 from genq_engine.frontend.replies.regions import CallSoFar
 from genq_engine.frontend.replies.response_templates import TAG, TOOL_CALLS, mentions
 
-_LONGEST_HEAD = 512  # A bare call names its tool within so many characters.
+_LONGEST_HEAD = 512  # A bare call names its tool within this many characters.
 
 
 class CallTrigger:
@@ -30,7 +30,7 @@ class CallTrigger:
         self._first_marker = first_marker if is_telling else None
 
     def text_for_grammar(self, call: CallSoFar) -> str | None:
-        """The call so far, with its start as the chat template would write it. None if it need not be a call."""
+        """The call so far, with its start as the chat template would write it. None if it may not be a call."""
         shape = self._shape
         if call.name is not None and call.body is not None:
             return shape.before_name + call.name + (shape.opener_tail or "") + call.body

@@ -28,13 +28,14 @@ class ControlTokens:
     """
 
     def __init__(self, model: ModelMetadata, source: str) -> None:
-        """`source` is the chat template's."""
+        """`source` is the text of the chat template."""
         added = model.tokenizer.backend_tokenizer.get_added_tokens_decoder()
         syntax = compile_template(source).environment.parse(source)
         strings = {node.value for node in syntax.find_all(nodes.Const) if isinstance(node.value, str)}
         plain_turn = _try_to_render(model, ["user"])
         turns = [_try_to_render(model, ["user", role]) for role in _ROLES]
-        written = [*strings, *(node.data for node in syntax.find_all(nodes.TemplateData)), plain_turn, *turns]
+        literal_texts = [node.data for node in syntax.find_all(nodes.TemplateData)]
+        written = [*strings, *literal_texts, plain_turn, *turns]
         # Without slashes, an opening marker is found wherever its closing one is written, and the other way round.
         all_written = "\0".join(written).replace("/", "")
         always = {*model.eos_ids, model.image_placeholder_id}
@@ -68,7 +69,7 @@ class ControlTokens:
         return text in self._read_by_template and text.isidentifier()
 
     def _reply_markers(self, model: ModelMetadata, syntax: nodes.Template, plain_turn: str) -> set[str]:
-        """Those that a model writes within its own turn, around a thought or a call. None begins or ends a turn."""
+        """The markers that a model writes within its turn, around a thought or a call. They never delimit a turn."""
         reply_format = model.reply_format
         # Where the answer has an opener, as with gpt-oss, a thought or a call is a turn of its own.
         regions = [] if reply_format.answer_has_opener else [reply_format.thought, reply_format.fields.get(TOOL_CALLS)]

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from genq_engine.frontend.chat.control_tokens import ControlTokens
 from genq_engine.frontend.chat.escaping import Escaper
-from genq_engine.frontend.chat.fitting import Fitter
+from genq_engine.frontend.chat.fitting import ChatFitter
 from genq_engine.frontend.chat.template import Chat
 from genq_engine.frontend.metadata import ModelMetadata
 from genq_engine.frontend.text.encoder import PromptEncoder
@@ -15,34 +15,34 @@ from genq_protocol import JobFailed
 
 
 class ChatEncoder:
-    """For one of a model's templates. Any thread may call it."""
+    """Encodes chats with one of a model's templates. Any thread may call it."""
 
     def __init__(self, model: ModelMetadata, source: str, encoder: PromptEncoder) -> None:
         self._tokenizer = model.tokenizer
         self._encoder = encoder
-        self._fitter = Fitter(model.template, source, model.reply_format)
+        self._fitter = ChatFitter(model.template, source, model.reply_format)
         self._control = ControlTokens(model, source)
         self._control_ids = frozenset(self._control.ids.values()) - {self._tokenizer.unk_token_id}
 
     def encode(self, chat: Chat, now: datetime) -> tuple[str, list[int]]:
-        """What the template wrote, and its ids."""
+        """Returns the text that the template wrote, and its token ids."""
         rewrites = self._fitter.rewrites_for(chat)
         escaper = Escaper(chat, self._control)
-        pieces = None  # Text and the template's own markers, in turn.
+        segments = None  # Alternates between text and the template's own markers.
         if escaper.is_needed:
             try:
-                pieces = escaper.split(self._fitter.render(escaper.escaped(), rewrites, now))
+                segments = escaper.split(self._fitter.render(escaper.escaped(), rewrites, now))
             except JobFailed as failure:
                 raise JobFailed(failure.code, escaper.restore(failure.message)) from None
-        if pieces is None or not escaper.found_marker:
+        if segments is None or not escaper.found_marker:
             # Escapes could change what a template writes, if it counts characters for example. So a chat that seems
             # to have no marker of its own is rendered as it is.
             text = self._fitter.render(chat, rewrites, now)
             token_ids = self._encoder.encode_chat(text)
-            pieces = pieces or self._control.pattern.split(text)
-            if self._has_only(pieces[1::2], text, token_ids):
+            segments = segments or self._control.pattern.split(text)
+            if self._has_only(segments[1::2], text, token_ids):
                 return text, token_ids
-        return "".join(pieces), self._encoder.encode_pieces(pieces, self._literal_tokenizer)
+        return "".join(segments), self._encoder.encode_segments(segments, self._literal_tokenizer)
 
     def _has_only(self, markers: list[str], text: str, token_ids: list[int]) -> bool:
         """Whether the template's `markers` are the only control tokens.

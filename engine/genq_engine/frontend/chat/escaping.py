@@ -21,7 +21,7 @@ _MOST_EDGES = MAX_PROMPT_IDS  # Each one is escaped, which makes the text longer
 
 
 class Escaper:
-    """For one chat."""
+    """Escapes one chat, and takes the escapes out of its rendering again."""
 
     def __init__(self, chat: Chat, control: ControlTokens) -> None:
         self._chat = chat
@@ -45,14 +45,14 @@ class Escaper:
         return text.replace(self._before, "").replace(self._after, "")
 
     def split(self, rendered: str) -> list[str]:
-        """The escaped chat's rendering as text and the template's markers in turn, with text first and last."""
-        pieces, start = [], 0
+        """Split the escaped chat's rendering into alternating text and template markers, with text first and last."""
+        segments, start = [], 0
         for marker in self._control.pattern.finditer(rendered):
             # A marker of one character cannot be broken up. It is the caller's if an escape follows it.
             if len(marker[0]) > 1 or not rendered.startswith(self._after, marker.end()):
-                pieces += [self.restore(rendered[start : marker.start()]), marker[0]]
+                segments += [self.restore(rendered[start : marker.start()]), marker[0]]
                 start = marker.end()
-        return [*pieces, self.restore(rendered[start:])]
+        return [*segments, self.restore(rendered[start:])]
 
     def _message(self, message: Message) -> Message:
         in_content = self._reply if message.role == "assistant" else self._text
@@ -76,9 +76,9 @@ class Escaper:
 
     def _reply(self, text: str) -> str:
         """An earlier reply keeps the markers of its thoughts and calls. Templates look for them there."""
-        pieces = self._control.reply_pattern.split(text)
-        pieces[::2] = map(self._text, pieces[::2])
-        return "".join(pieces)
+        segments = self._control.reply_pattern.split(text)
+        segments[::2] = map(self._text, segments[::2])
+        return "".join(segments)
 
     def _json(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -121,5 +121,6 @@ def _strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for child in [*value, *value.values()] if isinstance(value, dict) else value:
+        children = [*value.keys(), *value.values()] if isinstance(value, dict) else value
+        for child in children:
             yield from _strings_in(child)

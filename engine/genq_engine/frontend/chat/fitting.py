@@ -36,8 +36,8 @@ _OUTLINES_KEPT = 4096
 _TAG = re.compile(r"genq(\d+)tag", re.IGNORECASE)
 
 
-class Fitter:
-    """For one template. Any thread may call it."""
+class ChatFitter:
+    """Chooses the rewrites that a chat needs for one template. Any thread may call it."""
 
     def __init__(self, template: ChatTemplate, source: str, reply_format: ReplyFormat) -> None:
         self._template = template
@@ -47,7 +47,7 @@ class Fitter:
         self._lock = threading.Lock()
 
     def rewrites_for(self, chat: Chat) -> list[Rewrite]:
-        """Only those that the template needs, which is usually none. Raises `JobFailed` if a message would be lost."""
+        """Most chats need no rewrite. Raises `JobFailed` if the template would drop a message even with them."""
         shapes = list(map(_shape_of, chat.messages))
         outline = [shapes, chat.tools, chat.variables]
         key = hashlib.sha256(json.dumps(outline).encode()).digest()
@@ -97,7 +97,10 @@ class Fitter:
 
 
 class _Outline:
-    """Reasoning gets no tag, and nor does text beside a call: templates leave those out on purpose."""
+    """A chat with a numbered tag in place of each text.
+
+    Reasoning gets no tag, and nor does text beside a call, because templates leave those out on purpose.
+    """
 
     def __init__(self, chat: Chat) -> None:
         self.tagged: list[int] = []  # For each tag, the index of its message.

@@ -35,12 +35,12 @@ def merge_instructions(chat: Chat) -> Chat:
 
 
 def split_calls(chat: Chat) -> Chat:
-    """For a template that takes one call a turn."""
+    """Some templates take only one call in a turn."""
     return chat._replace(messages=_one_call_a_turn(chat.messages))
 
 
 def move_preambles_to_reasoning(chat: Chat) -> Chat:
-    """gpt-oss's template has one place for what comes before a call, and refuses to choose what goes there."""
+    """gpt-oss's template refuses a call that has both reasoning and content, so the two are joined."""
 
     def moved(message: Message) -> Message:
         if not (message.tool_calls and message.reasoning_content and message.content) or images_in([message]):
@@ -52,7 +52,7 @@ def move_preambles_to_reasoning(chat: Chat) -> Chat:
 
 
 def wrap_broken_arguments(chat: Chat) -> Chat:
-    """For a template that takes only an object as a call's arguments."""
+    """Some templates take only an object as a call's arguments, so broken JSON is put inside one."""
 
     def wrapped(call: ToolCall) -> ToolCall:
         if not isinstance(call, BrokenCall):

@@ -32,7 +32,7 @@ def compile_template(source: str) -> Template:
 
 
 def arguments_of(call: ToolCall) -> Any:
-    """As a template is given them: an object, or the text of broken ones."""
+    """A call's arguments as a template takes them: an object, or their text if they are not valid JSON."""
     return call.function.arguments if isinstance(call, BrokenCall) else json.loads(call.function.arguments)
 
 

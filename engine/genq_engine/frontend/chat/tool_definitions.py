@@ -30,7 +30,7 @@ def complete_parameters(chat: Chat) -> Chat:
 
 
 def spell_out_defaults(chat: Chat) -> Chat:
-    """gpt-oss's template takes the default of an enum or a oneOf for a string."""
+    """gpt-oss's template assumes that the default of an enum or a oneOf is a string."""
 
     def spelt_out(schema: _Schema) -> _Schema:
         if schema.keys().isdisjoint({"enum", "oneOf"}) or isinstance(schema.get("default", ""), str):
@@ -45,7 +45,7 @@ def _with_defaults(fields: _Schema, **defaults: Any) -> _Schema:
 
 
 def _one_type(schema: _Schema) -> str:
-    """Of a union, the first type other than null. With none named, it is an object if it has a schema elsewhere."""
+    """The first type named, other than null. Failing that, "object" for a `$ref` or properties, else "string"."""
     alternatives = schema.get("anyOf") or schema.get("oneOf")
     options = [schema, *alternatives] if isinstance(alternatives, list) else [schema]
     for option in options:

@@ -18,7 +18,7 @@ class ModelFiles:
 
     @classmethod
     def locate(cls, name: str, revision: str | None = None) -> Self:
-        """Naming the commit keeps the files together if the branch moves while they download."""
+        """A branch is resolved to a commit, so that all files match even if the branch moves while they download."""
         if Path(name).is_dir():
             return cls(name, None)
         if Path(name).is_file():

@@ -21,7 +21,7 @@ _MARKER_NAMES = ("bos_token", "eos_token")
 
 class LoadedTokenizer(NamedTuple):
     tokenizer: Any
-    identity: bytes  # Its part of the fingerprint.
+    identity: bytes  # The tokenizer's part of the model's fingerprint.
 
 
 def load_tokenizer(files: ModelFiles, vocab_size: int) -> LoadedTokenizer:

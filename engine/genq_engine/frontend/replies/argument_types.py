@@ -12,7 +12,7 @@ from genq_protocol.tools import Tool, is_strict
 def typed_for_parser(call_field: dict[str, Any], tools: Sequence[Tool]) -> tuple[dict[str, Any], list[Tool]]:
     """Make the parser cast bare values by a strict tool's schema, and not by how they look.
 
-    It reads only the `type` that a parameter has itself, so that is spelt out.
+    The parser does not follow references or unions, so each parameter is given a plain list of its types.
     """
     options = dict(call_field.get("content_args", {}))
     if (options.get("value_parser") or {}).get("args", {}).get("allow_non_json"):

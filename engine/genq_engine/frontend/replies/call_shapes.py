@@ -12,14 +12,14 @@ _JSON_ARGUMENTS = re.compile(r"\s*".join(map(re.escape, re.findall(r'"\w+"|\w+|\
 _KEY_OR_VALUE = re.compile("|".join(str(part) for pair in ARGUMENTS.items() for part in pair))
 
 
-class PairSyntax(NamedTuple):
+class KeyValueSyntax(NamedTuple):
     """The texts around arguments that are not written as JSON, but as keys and values."""
 
     before_string: str  # Between a key and its value.
     after_string: str
-    before_other: str  # The same for a value of any other type. Nothing follows such a value but the next two.
+    before_other: str  # Between a key and a value that is not a string. Such a value has no closing text.
     before_next_key: str
-    without_arguments: str | None  # All that follows the name then. None if the template cannot write that.
+    without_arguments: str | None  # What follows the name in a call with no arguments. None if unknown.
 
     def write(self, arguments: dict[str, object]) -> str:
         return self.before_next_key.join(
@@ -31,18 +31,18 @@ class PairSyntax(NamedTuple):
 
 
 class CallShape(NamedTuple):
-    """A call is these three texts, around its name and then its arguments."""
+    """A call is written as `before_name`, the name, `before_arguments`, the arguments, and `after`."""
 
     before_name: str
     before_arguments: str
     after: str
-    repeats: bool  # Whether one reply can have several.
-    pairs: PairSyntax | None = None  # None if the arguments are a JSON object.
+    repeats: bool  # Whether one reply can have several calls.
+    pairs: KeyValueSyntax | None = None  # None if the arguments are a JSON object.
     opener_tail: str | None = None  # What follows the name in the parser's opener, if the name is in the opener.
     joiner: str | None = None  # From one call's arguments to the next name, if several calls share their markers.
 
     def write(self, name: str, arguments: str) -> str:
-        """`arguments` is JSON, or an attempt at it."""
+        """`arguments` is JSON, which may be broken."""
         if self.pairs:
             with suppress(ValueError, AttributeError):
                 arguments = self.pairs.write(json.loads(arguments))
@@ -54,7 +54,7 @@ class ReadBack(NamedTuple):
 
     text: str
     opener: str
-    has_closed: bool  # Before the reply ended, so another may follow.
+    has_closed: bool  # Whether it closed before the reply ended, so that another call may follow.
 
 
 def learn_shape(probes: Probes, read_back: Callable[[str], ReadBack | None]) -> CallShape | None:
@@ -79,8 +79,8 @@ def learn_shape(probes: Probes, read_back: Callable[[str], ReadBack | None]) -> 
     return shape
 
 
-def _learn_pairs(text: str, empty: ReadBack | None) -> tuple[str, PairSyntax, str] | None:
-    """The probe has a string and then two numbers."""
+def _learn_pairs(text: str, empty: ReadBack | None) -> tuple[str, KeyValueSyntax, str] | None:
+    """Relies on the probe's arguments being a string and then two numbers."""
     expected = [str(part) for pair in ARGUMENTS.items() for part in pair]
     if _KEY_OR_VALUE.findall(text) != expected:
         return None
@@ -89,4 +89,4 @@ def _learn_pairs(text: str, empty: ReadBack | None) -> tuple[str, PairSyntax, st
         return None
     after_string = string_to_key.removesuffix(before_next_key)
     without_arguments = empty.text.partition(NAME)[2] if empty else None
-    return first, PairSyntax(before_string, after_string, before_other, before_next_key, without_arguments), after
+    return first, KeyValueSyntax(before_string, after_string, before_other, before_next_key, without_arguments), after

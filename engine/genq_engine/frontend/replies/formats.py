@@ -10,7 +10,7 @@ from genq_engine.frontend.chat.template import REASONING_NAMES, ChatTemplate
 from genq_engine.frontend.replies import harmony, probes
 from genq_engine.frontend.replies import response_templates as known
 from genq_engine.frontend.replies.argument_types import typed_for_parser
-from genq_engine.frontend.replies.call_shapes import CallShape, PairSyntax, ReadBack, learn_shape
+from genq_engine.frontend.replies.call_shapes import CallShape, KeyValueSyntax, ReadBack, learn_shape
 from genq_engine.frontend.replies.regions import RegionParser
 from genq_engine.frontend.replies.response_templates import CONTENT, TOOL_CALLS, mentions
 from genq_engine.frontend.replies.thoughts import UnknownMarkers, find_thoughts, find_unknown_markers
@@ -18,7 +18,7 @@ from genq_engine.frontend.replies.tool_calls import read_calls
 from genq_protocol.tools import Tool, is_strict
 
 _HERMES_SHAPE = CallShape('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", repeats=True)
-_GEMMA4_PAIRS = PairSyntax(':<|"|>', '<|"|>', ":", ",", without_arguments="{}<tool_call|>")
+_GEMMA4_PAIRS = KeyValueSyntax(':<|"|>', '<|"|>', ":", ",", without_arguments="{}<tool_call|>")
 _GEMMA4_SHAPE = CallShape("<|tool_call>call:", "{", "}<tool_call|>", repeats=True, pairs=_GEMMA4_PAIRS, opener_tail="")
 _UNTYPED_CONTENT = ("xml-inline", "kv-lines")
 
@@ -26,9 +26,9 @@ _UNTYPED_CONTENT = ("xml-inline", "kv-lines")
 @dataclass(frozen=True)
 class ReplyFormat:
     response_template: dict[str, Any]
-    end_texts: Sequence[str]  # Of the EOS tokens.
+    end_texts: Sequence[str]  # The text of each EOS token.
     call_shape: CallShape | None = None  # None if its calls cannot be written as a grammar.
-    template_writes_calls: bool = False  # Those of earlier turns.
+    template_writes_calls: bool = False  # Whether the chat template renders the calls of earlier turns.
     unknown_markers: UnknownMarkers | None = None  # None if every special token is accounted for.
 
     @property
@@ -45,7 +45,7 @@ class ReplyFormat:
 
     @property
     def thought_opener(self) -> str | None:
-        """None unless both of a thought's markers are plain text, and so are known the moment they are written."""
+        """None unless both markers of a thought are plain text. Only those are recognised as soon as they end."""
         if self.is_harmony:
             return harmony.THOUGHT_OPENER
         return known.plain_opener(self.thought) if self.thought and "close" in self.thought else None
@@ -130,7 +130,7 @@ class ReplyFormat:
 
 
 def find_format(tokenizer: Any, template: ChatTemplate, end_texts: Sequence[str], model_type: str) -> ReplyFormat:
-    """The checkpoint's own, else one made from what its chat template writes and from its tokenizer's markers."""
+    """Use the checkpoint's response template if it has one. Otherwise infer one from its chat template and tokens."""
     probing = probes.Probes(template, end_texts)
     calling_turn = probing.calling_turn(probes.ARGUMENTS)
     found = ReplyFormat(_response_template(tokenizer, probing, model_type), end_texts)
@@ -144,7 +144,7 @@ def find_format(tokenizer: Any, template: ChatTemplate, end_texts: Sequence[str]
 
 
 def _response_template(tokenizer: Any, probing: probes.Probes, model_type: str) -> dict[str, Any]:
-    """Only harmony's and a checkpoint's own have a field for calls. Any other gets that field later."""
+    """An inferred response template has no field for calls yet. `_with_known_calls` adds it."""
     is_gpt_oss = model_type == "gpt_oss" and "<|channel|>" in tokenizer.get_added_vocab()
     if is_gpt_oss or "<|channel|>final" in str(tokenizer.chat_template):
         return harmony.RESPONSE_TEMPLATE  # A response template can list only some of the forms that a header takes.
@@ -158,7 +158,7 @@ def _response_template(tokenizer: Any, probing: probes.Probes, model_type: str) 
 
 
 def _with_known_calls(found: ReplyFormat, tokenizer: Any, probing: probes.Probes, calling_turn: str) -> ReplyFormat:
-    """Add the form of call that can read back a call as the chat template writes it."""
+    """Add the first known call syntax that can parse a call as the chat template writes it."""
 
     def with_call(call: dict[str, Any], shape: CallShape | None = None) -> ReplyFormat:
         response_template = found.response_template | {"fields": found.fields | {TOOL_CALLS: call}}

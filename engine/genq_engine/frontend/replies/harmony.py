@@ -1,4 +1,4 @@
-"""The harmony format of gpt-oss: a reply is a row of messages, and each one's header says what it is."""
+"""The harmony format of gpt-oss: a reply is a series of messages, and each one's header says what it is."""
 
 import re
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ class HarmonyParser(RegionParser):
         super()._close_current(events)
 
     def _region_of(self, header: str) -> str:
-        """For a message that has no recipient."""
+        """Whether a message with no recipient is reasoning or answer."""
         channel = _CHANNEL.search(header)
         if not channel or channel[1].startswith("final"):
             return CONTENT

@@ -23,7 +23,7 @@ _ANY_TIME = datetime(2025, 1, 1, tzinfo=UTC)  # Renderings are compared, so the 
 
 
 class Probes:
-    """What a template refuses to write is an empty text."""
+    """Each method returns an empty text if the template refuses the chat."""
 
     def __init__(self, template: ChatTemplate, end_texts: Sequence[str]) -> None:
         self._template = template

@@ -33,6 +33,6 @@ class Quoting:
 
 
 def can_be_a_string_end(text: str, end: int) -> bool | None:
-    """False shows that a quote was lost earlier, so this one begins a string. None means that more text will tell."""
+    """False means that an earlier quote is missing, so this one opens a string. None means that it is too soon."""
     following = _NEXT_CHARACTER.match(text, end)
     return following[1] in _MAY_FOLLOW_A_STRING if following and following[1] else None

@@ -8,7 +8,7 @@ from genq_engine.frontend.replies.formats import ReplyFormat
 from genq_engine.frontend.replies.regions import CallSoFar
 from genq_engine.frontend.replies.response_templates import CONTENT, TOOL_CALLS
 from genq_engine.frontend.replies.tool_calls import read_calls
-from genq_engine.frontend.text.token_text import Role
+from genq_engine.frontend.text.token_text import TokenRole
 from genq_engine.interface import Piece, Text
 from genq_protocol import FailedCall
 from genq_protocol.tools import Tool, is_strict, tool_name
@@ -17,7 +17,7 @@ _Kind = Literal["reasoning", "content"]
 
 
 class Reply:
-    """The line breaks that set a marker off from its neighbours belong to the marker, and are dropped with it."""
+    """Parses one reply. Line breaks next to a marker count as part of the marker, and are dropped with it."""
 
     def __init__(
         self, reply_format: ReplyFormat, prompt: str, tools: Sequence[Tool], is_constrained: bool = False
@@ -30,12 +30,12 @@ class Reply:
         self.has_thought = any(event["field"] in REASONING_NAMES for event in self._parser.initial_events)
         self.has_called = False
         self._after_marker = self.has_thought
-        self._role: Role = "marked"
+        self._role: TokenRole = "marked"
         self._undecided = ""
         self._held = ""  # Line breaks that a marker may yet follow.
         self._call_had_grammar = False
         self._kinds_written: set[_Kind] = set()
-        self._joiner = ""  # What sets the open region's text off from that of an earlier one of its kind.
+        self._joiner = ""  # Goes between the open region's text and an earlier region of the same kind.
 
     @property
     def is_thinking(self) -> bool:
@@ -58,7 +58,7 @@ class Reply:
     def call_so_far(self) -> CallSoFar | None:
         return self._parser.call_so_far
 
-    def push(self, text: str, role: Role = "marked") -> list[Piece]:
+    def push(self, text: str, role: TokenRole = "marked") -> list[Piece]:
         self._role = role
         text, self._undecided = self._undecided + text, ""
         if role == "undecided":

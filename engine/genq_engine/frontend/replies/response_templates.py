@@ -1,4 +1,4 @@
-"""Response templates, which tell transformers' parser a reply's markers: ours, and a checkpoint's own made ready."""
+"""A response template tells transformers' parser a reply's markers. This file builds them, and adapts a model's own."""
 
 import json
 import re

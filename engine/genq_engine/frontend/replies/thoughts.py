@@ -80,7 +80,8 @@ def _pairs(markers: Iterable[str]) -> Iterator[ThoughtMarkers]:
     closers: dict[tuple[str, ...], list[str]] = {}
     for marker in markers:
         if subject := tuple(word for word in _words(marker) if word not in _OPENING_WORDS | _CLOSING_WORDS):
-            (closers if _is_closer(marker) else openers).setdefault(subject, []).append(marker)
+            by_subject = closers if _is_closer(marker) else openers
+            by_subject.setdefault(subject, []).append(marker)
     for subject, candidates in openers.items():
         for opener in candidates:
             alike = [closer for closer in closers.get(subject, ()) if closer[0] == opener[0]]

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from genq_protocol import ToolCall
 from genq_protocol.errors import describe
 
-_ID_LENGTH = 9  # Mistral's templates take back no other form of id, and the rest take any.
+_ID_LENGTH = 9  # Mistral's templates accept only ids of this length. Other templates accept any.
 _DECODER = json.JSONDecoder(strict=False)  # Models write line breaks inside strings as they are.
 
 
@@ -20,7 +20,9 @@ def read_calls(closed_region: dict[str, Any], tool_names: Container[str]) -> lis
     if "error" in closed_region:
         raise ValueError(closed_region["error"])
     value = closed_region["value"]
-    written = list(_json_values(value)) if isinstance(value, str) else value if isinstance(value, list) else [value]
+    if isinstance(value, str):
+        value = list(_json_values(value))
+    written = value if isinstance(value, list) else [value]
     if not written:
         raise ValueError("it is empty")
     return [_read_call(call, tool_names) for call in written]

@@ -18,17 +18,19 @@ def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
 class Detokenizer:
     """A token's text depends on what precedes it (SentencePiece drops the space that starts a text).
 
-    So new tokens are decoded behind the last ones released, whose own text is then cut off.
+    So new tokens are decoded together with the last ones released, and the text of those is then removed.
     """
 
     def __init__(self, tokenizer: Tokenizer, skipped: Container[int], continues: Sequence[int] = ()) -> None:
+        """`skipped` tokens give no text. `continues` is the prompt, if the output continues its text."""
         self._decode = partial(tokenizer.decode, skip_special_tokens=False)
         self._skipped = skipped
         self._context: list[int] = []
         self._context_text = ""
         self._unreleased: list[int] = []
         context: list[int] = []
-        for token_id in islice(filterfalse(skipped.__contains__, reversed(continues)), _LONGEST_CONTEXT):
+        last_first = filterfalse(skipped.__contains__, reversed(continues))
+        for token_id in islice(last_first, _LONGEST_CONTEXT):
             context.insert(0, token_id)
             text = self._decode(context)
             if text and not text.endswith(_UNFINISHED):
@@ -54,5 +56,5 @@ class Detokenizer:
         text: str = self._decode(self._context + self._unreleased)
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
-        # One invalid byte token spoils a whole run of them, the context's included.
+        # One invalid byte token makes its whole run of byte tokens undecodable, even those in the context.
         return str(self._decode(self._unreleased))

@@ -1,4 +1,4 @@
-"""Tokenises text in which control tokens are only spelt out, around others that are meant."""
+"""Tokenises a chat so that only the template's markers become control tokens, and a caller's text never does."""
 
 import secrets
 from typing import Any
@@ -14,7 +14,7 @@ class LiteralTokenizer:
     """
 
     def __init__(self, backend: Any, control_ids: dict[str, int], unknown_id: int | None) -> None:
-        """`unknown_id` is the one control token that text may rightly give."""
+        """`unknown_id` is the unknown token's. It is the only control token that ordinary text may encode to."""
         self._unknown_id = unknown_id
         self._markers = {token_id: marker for marker, token_id in control_ids.items()}
         secret = secrets.token_hex(8)
@@ -29,10 +29,10 @@ class LiteralTokenizer:
         self._tokenizer.add_tokens(list(added.values()))
         self._real_ids = {self._tokenizer.token_to_id(token.content): token_id for token_id, token in added.items()}
 
-    def encode(self, pieces: list[str]) -> list[int]:
-        """`pieces` is text and the markers of control tokens in turn."""
-        named = pieces.copy()
-        named[1::2] = [self._secret_names[marker] for marker in pieces[1::2]]
+    def encode(self, segments: list[str]) -> list[int]:
+        """`segments` alternates between text and the markers of control tokens."""
+        named = segments.copy()
+        named[1::2] = [self._secret_names[marker] for marker in segments[1::2]]
         (encoding,) = self._tokenizer.encode_batch_fast(["".join(named)], add_special_tokens=False)
         token_ids: list[int] = []
         for token_id in encoding.ids:

@@ -1,18 +1,18 @@
-"""Stop strings that contain a special token or a marker, which the answer's text never has."""
+"""Matches stop strings that contain a special token or a marker. Those never reach the answer's text."""
 
 from collections import deque
 
 from genq_engine.frontend.text.stop_strings import StopStrings
-from genq_engine.frontend.text.token_text import Written
+from genq_engine.frontend.text.token_text import TokenText
 
 
 class MarkerStops:
-    """They are matched against all that the model writes, before any of it is dropped or sorted."""
+    """Sees everything that the model writes, before any of it is dropped or sorted."""
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = stops
         self._matcher = StopStrings(stops)
-        self._held: deque[Written] = deque()
+        self._held: deque[TokenText] = deque()
 
     @property
     def match(self) -> str | None:
@@ -22,7 +22,7 @@ class MarkerStops:
         held = "".join(written.text for written in self._held)
         return next(stop for stop in self._stops if held.startswith(stop))
 
-    def push(self, written: Written) -> list[Written]:
+    def push(self, written: TokenText) -> list[TokenText]:
         """Return what is now known to come before any stop."""
         if not written.may_stop:
             return [written]
@@ -38,6 +38,6 @@ class MarkerStops:
             self._held[0] = divided._replace(text=divided.text[length:])
         return released
 
-    def flush(self) -> list[Written]:
+    def flush(self) -> list[TokenText]:
         """Return what was held back for a stop that never came. Call it last."""
         return [] if self._matcher.matched else list(self._held)

@@ -6,14 +6,14 @@ from genq_engine.frontend.replies.reply import Reply
 from genq_engine.frontend.text.detokenizer import Detokenizer
 from genq_engine.frontend.text.marker_stops import MarkerStops
 from genq_engine.frontend.text.stop_strings import StopStrings
-from genq_engine.frontend.text.token_text import Role, Written
+from genq_engine.frontend.text.token_text import TokenRole, TokenText
 from genq_engine.frontend.text.unknown_thought import UnknownThought
 from genq_engine.interface import Piece, Text
 from genq_protocol import ToolCall
 
 
 class OutputProcessor:
-    """Text passes the marker stops, the watch for an unknown thought, the reply's parser and the answer's stops.
+    """Each token's text goes through four stages: `MarkerStops`, `UnknownThought`, `Reply` and `StopStrings`.
 
     Its state depends only on the tokens pushed, so replaying them rebuilds it.
     """
@@ -35,17 +35,18 @@ class OutputProcessor:
         self._unknown_thought = unknown_thought
         self._reply = reply
         self._answer_stops = answer_stops
-        self._last = Written("", is_hidden=False, may_stop=True, role="marked")
+        self._last = TokenText("", is_hidden=False, may_stop=True, role="marked")
         self._stop_token = ""
 
     @property
     def stopped(self) -> bool:
         return self._answer_stops.matched or bool(self._marker_stops and self._marker_stops.match)
 
-    def push(self, token_id: int, may_stop: bool, role: Role) -> list[Piece]:
+    def push(self, token_id: int, may_stop: bool, role: TokenRole) -> list[Piece]:
+        """Take a token, and return the pieces that it releases. With no constraint, `role` is "marked"."""
         hidden_text = self._hidden.get(token_id)
         text = hidden_text or self._detokenizer.push(token_id)
-        self._last = Written(text, hidden_text is not None, may_stop, role)
+        self._last = TokenText(text, hidden_text is not None, may_stop, role)
         return self._sort_all(self._up_to_marker_stop(self._last))
 
     def end_at(self, token_id: int) -> None:
@@ -64,8 +65,8 @@ class OutputProcessor:
             pieces += self._up_to_answer_stop(self._reply.finish(is_whole, stop), self._last.may_stop)
         return pieces + _answer(self._answer_stops.flush())
 
-    def _last_written(self) -> list[Written]:
-        """Half a character, and whatever was held back as the possible start of a marker stop."""
+    def _last_written(self) -> list[TokenText]:
+        """Returns any unfinished character, and any text held back as the possible start of a marker stop."""
         rest = self._last._replace(text=self._detokenizer.unreleased_text(), is_hidden=False)
         if not self._marker_stops:
             return [rest]
@@ -74,10 +75,10 @@ class OutputProcessor:
             written += self._marker_stops.push(rest._replace(text=self._stop_token, is_hidden=True, may_stop=True))
         return written + self._marker_stops.flush()
 
-    def _up_to_marker_stop(self, written: Written) -> list[Written]:
+    def _up_to_marker_stop(self, written: TokenText) -> list[TokenText]:
         return self._marker_stops.push(written) if self._marker_stops else [written]
 
-    def _sort_all(self, parts: list[Written]) -> list[Piece]:
+    def _sort_all(self, parts: list[TokenText]) -> list[Piece]:
         pieces: list[Piece] = []
         for written in parts:
             if self._unknown_thought and self._unknown_thought.watches(written):
@@ -86,10 +87,13 @@ class OutputProcessor:
                 pieces += self._sort(written)
         return pieces
 
-    def _sort_released(self, parts: list[Written | Text]) -> list[Piece]:
-        return [piece for part in parts for piece in ([part] if isinstance(part, Text) else self._sort(part))]
+    def _sort_released(self, parts: list[TokenText | Text]) -> list[Piece]:
+        pieces: list[Piece] = []
+        for part in parts:
+            pieces += [part] if isinstance(part, Text) else self._sort(part)
+        return pieces
 
-    def _sort(self, written: Written) -> list[Piece]:
+    def _sort(self, written: TokenText) -> list[Piece]:
         reply = self._reply
         if written.is_hidden and not (reply and reply.is_in_string):  # A call's arguments may quote a special token.
             is_in_answer = not reply or not (reply.is_thinking or reply.is_calling)

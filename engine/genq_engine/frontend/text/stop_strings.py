@@ -20,9 +20,9 @@ class StopStrings:
         return text[:safe]
 
     def pass_hidden(self, token: str) -> str:
-        """Take a special token that is not shown. A stop matches if it runs into the token's start, as "<|" does.
+        """Take a special token that is not shown. A stop such as "<|" matches if it overlaps the token's start.
 
-        One character of the token is not enough, since a stop such as "<" is meant for ordinary text.
+        The overlap must be at least two characters, since a stop such as "<" is meant for ordinary text.
         """
         text, token_start = self._held + token, len(self._held)
         found = (text.find(stop, max(0, token_start + 2 - len(stop))) for stop in self._stops)

@@ -1,9 +1,9 @@
-"""Keeps a thought out of the answer when nothing but its place says that it is one."""
+"""Keeps reasoning out of the answer when the model marks it with special tokens that genq does not know."""
 
 from collections.abc import Container
 
 from genq_engine.frontend.replies.thoughts import UnknownMarkers
-from genq_engine.frontend.text.token_text import Written
+from genq_engine.frontend.text.token_text import TokenText
 from genq_engine.interface import Text
 
 
@@ -20,15 +20,15 @@ class UnknownThought:
         self._end_texts = end_texts
         self._is_at_start = True
         self._proven_opener: str | None = None
-        self._held: list[Written] = []
+        self._held: list[TokenText] = []
         self._has_text = False
         self._has_closed = False
 
-    def watches(self, written: Written) -> bool:
-        """Only such text has to be pushed."""
+    def watches(self, written: TokenText) -> bool:
+        """Whether this text has to go through `push`. Other text can skip it."""
         return written.is_hidden or self._is_at_start or bool(self._held)
 
-    def push(self, written: Written) -> list[Written | Text]:
+    def push(self, written: TokenText) -> list[TokenText | Text]:
         is_text = not written.is_hidden and bool(written.text.strip())
         if not self._held and not self._opens_a_thought(written):
             self._is_at_start &= not is_text
@@ -41,13 +41,13 @@ class UnknownThought:
         self._has_text |= is_text
         return []
 
-    def finish(self, stop_token: str) -> list[Written | Text]:
+    def finish(self, stop_token: str) -> list[TokenText | Text]:
         """A reply that did not end at EOS may still have been thinking, so its text is not given as the answer."""
         if not self._held or (stop_token in self._end_texts and not self._proven_opener):
             return list(self._held)
         return list(self._as_reasoning())
 
-    def _opens_a_thought(self, written: Written) -> bool:
+    def _opens_a_thought(self, written: TokenText) -> bool:
         may_open = self._is_at_start and written.text in self._markers.openers
         return written.is_hidden and (may_open or written.text == self._proven_opener)
 

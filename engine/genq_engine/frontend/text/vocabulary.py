@@ -14,6 +14,7 @@ class Vocabulary:
         self.pieces: list[bytes]
         self._grammar_tokenizer: LLTokenizer | str
         try:
+            # The model may have more embedding rows than the tokenizer has tokens, or fewer.
             with_spare_rows = max(size, max(self._tokenizer.get_vocab().values()) + 1)
             ends = sorted(eos_ids) or None
             self._grammar_tokenizer = known = LLTokenizer(self._tokenizer.to_str(), with_spare_rows, ends)
@@ -40,10 +41,13 @@ class Vocabulary:
         return {"id": token_id, "text": text, "raw_bytes": None if text.encode() == piece else list(piece)}
 
     def encode(self, text: bytes) -> list[int]:
-        """As ordinary tokens, even where the text spells a special one."""
+        """Encode the text as ordinary tokens, even where it spells a special one."""
         token_ids: list[int] = []
         for token_id in self.for_grammars.tokenize_bytes(text):
             piece = self.for_grammars.decode_bytes([token_id])
             is_special = len(piece) > 1 and self.for_grammars.is_special_token(token_id)
-            token_ids += self.encode(piece[:1]) + self.encode(piece[1:]) if is_special else [token_id]
+            if is_special:  # Neither half of it spells the special token.
+                token_ids += self.encode(piece[:1]) + self.encode(piece[1:])
+            else:
+                token_ids.append(token_id)
         return token_ids
