@@ -24,8 +24,8 @@ from benchmarks.gpu.roofline import Step
 from benchmarks.report import table
 from benchmarks.targets.base import PATIENCE
 
-_ONE_STREAM = {"Qwen3-8B": 170, "Qwen3-0.6B": 800}
-_LONGEST_RIVAL = 4  # transformers is stopped once it has taken so many times as long as genq.
+_ONE_STREAM_TARGETS = {"Qwen3-8B": 170, "Qwen3-0.6B": 800}  # Tokens a second.
+_LONGEST_RIVAL = 4  # transformers is stopped once it has taken this many times as long as genq.
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -41,10 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         caveat = "A dry run on the CPU: these figures mean nothing.\n" if plan.is_dry else ""
         print(f"{caveat}Seeded random weights in bfloat16, no speculation, one run each.")
-        print(_apart(machine.describe, plan.device), end="\n\n", flush=True)
+        print(_in_subprocess(machine.describe, plan.device), end="\n\n", flush=True)
         for name in plan.shapes:
             print(_time_shape(plan, name), end="\n\n", flush=True)
-        print(_apart(rivals.compare, plan))
+        print(_in_subprocess(rivals.compare, plan))
     except BenchmarkError as error:
         sys.exit(f"error: {error}")
 
@@ -55,29 +55,31 @@ def _run_tests(plan: Plan) -> int:
     return subprocess.call(command, cwd=Path(__file__).parents[2])
 
 
-def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process that then ends, and so gives the card's memory back."""
+def _in_subprocess(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The process then ends, which gives the GPU's memory back."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         child = pool.submit(os.getpid).result()
         try:
             return pool.submit(function, *arguments).result(PATIENCE)
         finally:
             with suppress(ProcessLookupError):
-                os.kill(child, signal.SIGKILL)  # It would wait for any thread that was left running.
+                os.kill(child, signal.SIGKILL)  # Or it would wait for any thread that was left running.
 
 
 def _time_shape(plan: Plan, name: str) -> str:
     shape = plan.shapes[name]
     with tempfile.TemporaryDirectory(prefix="genq-") as model:
-        alone = _apart(runs.save_and_time_engine, plan, shape, Path(model))
+        alone = _in_subprocess(runs.save_and_time_engine, plan, shape, Path(model))
         served = runs.time_worker(plan, model)
         against = _against_transformers(plan, model, served.batch.seconds)
-    ceilings, batch = alone.ceilings, f"{plan.jobs} jobs"
+    ceilings = alone.ceilings
+    batch = f"{plan.jobs} jobs"
     roofline = ceilings.least_seconds(alone.steps, shape) / served.batch.seconds
-    prefill = Step.of([(0, plan.prefill)], 1).operations(shape) / served.prefill_seconds / ceilings.operations_a_second
+    prefill_operations = Step.of([(0, plan.prefill)], 1).operations(shape)
+    prefill = prefill_operations / served.prefill_seconds / ceilings.operations_a_second
     cancels = f"{median(served.cancel_seconds) * 1000:.0f} ms, worst {max(served.cancel_seconds) * 1000:.0f}"
     rows = [
-        ["One stream", f"{served.single.rate:.0f} tokens/s", str(_ONE_STREAM.get(name, ""))],
+        ["One stream", f"{served.single.rate:.0f} tokens/s", str(_ONE_STREAM_TARGETS.get(name, ""))],
         [f"{batch}, {plan.shortest} to {plan.longest:,} tokens in and out", f"{served.batch.rate:.0f} tokens/s", ""],
         [f"{batch}, against the roofline", f"{roofline:.0%}", "70%"],
         [f"{batch}, against transformers' continuous batching", against, "2x"],
@@ -92,7 +94,7 @@ def _time_shape(plan: Plan, name: str) -> str:
 def _against_transformers(plan: Plan, model: str, our_seconds: float) -> str:
     patience = max(_LONGEST_RIVAL * our_seconds, 10)
     try:
-        theirs = _apart(runs.time_transformers, plan, model, patience)
+        theirs = _in_subprocess(runs.time_transformers, plan, model, patience)
     except Exception as error:  # Whatever is wrong with it must not cost the other figures.
         return f"it failed: {error!r:.100}"
     return f"{theirs / our_seconds:.2f}x" if theirs else f"over {patience / our_seconds:.1f}x"

@@ -26,7 +26,7 @@ class Step(NamedTuple):
     tokens: int
     logit_rows: int
     cached: int  # Tokens whose keys and values are read.
-    pairs: int  # Of a query and a key that it sees.
+    pairs: int  # How many pairs of a query and a key the attention computes.
 
     @classmethod
     def of(cls, spans: list[tuple[int, int]], logit_rows: int) -> Self:
@@ -36,11 +36,13 @@ class Step(NamedTuple):
 
     def bytes_read(self, shape: Shape) -> int:
         cache = self.cached * 2 * shape.kv_heads * shape.head_dim * shape.layers
-        return (_body(shape) + bool(self.logit_rows) * shape.vocabulary * shape.hidden + cache) * _BFLOAT16_BYTES
+        head = shape.vocabulary * shape.hidden if self.logit_rows else 0
+        return (_layer_weights(shape) + head + cache) * _BFLOAT16_BYTES
 
     def operations(self, shape: Shape) -> int:
         attention = 2 * self.pairs * shape.heads * shape.head_dim * shape.layers
-        return 2 * (self.tokens * _body(shape) + self.logit_rows * shape.vocabulary * shape.hidden + attention)
+        head = self.logit_rows * shape.vocabulary * shape.hidden
+        return 2 * (self.tokens * _layer_weights(shape) + head + attention)
 
 
 class Ceilings(NamedTuple):
@@ -60,5 +62,5 @@ class Ceilings(NamedTuple):
         )
 
 
-def _body(shape: Shape) -> int:
+def _layer_weights(shape: Shape) -> int:
     return shape.layers * sum(outputs * inputs for outputs, inputs in shape.projections.values())

@@ -1,4 +1,4 @@
-"""The timed runs. Each of genq's engine, its worker and transformers wants the whole card, so they take turns."""
+"""The timed runs. genq's engine, its worker and transformers each want the whole GPU, so they run one by one."""
 
 import asyncio
 import random
@@ -21,6 +21,8 @@ from benchmarks.targets.client import ClientTarget
 from benchmarks.targets.engine import EngineTarget
 from benchmarks.workloads import SAMPLING, Workload
 from genq import AsyncClient
+from genq_engine.core.plan import Executor, PlanEntry, StepResult
+from genq_engine.core.plan import Plan as StepPlan
 
 
 class Alone(NamedTuple):
@@ -36,21 +38,33 @@ class ThroughRedis(NamedTuple):
     cancel_seconds: list[float]
 
 
+class _StepRecorder:
+    """An executor that notes the size of each step, and leaves the work to another."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.steps: list[tuple[list[tuple[int, int]], int]] = []  # The arguments of `Step.of`.
+        self._executor = executor
+
+    def forward(self, plan: StepPlan) -> object:
+        spans = [(segment.start, len(segment.token_ids)) for entry in plan.entries for segment in entry.segments]
+        self.steps.append((spans, plan.logit_rows))
+        return self._executor.forward(plan)
+
+    def sample(self, logits: object, entries: list[PlanEntry]) -> StepResult:
+        return self._executor.sample(logits, entries)
+
+    def collect(self, result: StepResult) -> None:
+        self._executor.collect(result)
+
+
 def save_and_time_engine(plan: Plan, shape: Shape, folder: Path) -> Alone:
-    model, ceilings = shape.save(folder, torch.device(plan.device)), Ceilings.measure(plan.device, plan.square)
+    model = shape.save(folder, torch.device(plan.device))
+    ceilings = Ceilings.measure(plan.device, plan.square)
     target = EngineTarget("engine", model, "bfloat16", plan.device, speculation=False)
     measure(target, workloads.warm_up(0))
-    runner, steps = target._engine.runner, []
-    pack = runner.pack
-
-    def pack_and_note(chunks, *rest):
-        spans = [(chunk.job.sequence.computed, chunk.lengths[0]) for chunk in chunks]
-        steps.append((spans, sum(chunk.samples for chunk in chunks)))
-        return pack(chunks, *rest)
-
-    runner.pack = pack_and_note
+    recorder = target.engine.executor = _StepRecorder(target.engine.executor)
     timing = measure(target, plan.batch())
-    return Alone(ceilings, timing, [Step.of(*step) for step in steps])
+    return Alone(ceilings, timing, [Step.of(spans, logit_rows) for spans, logit_rows in recorder.steps])
 
 
 def time_worker(plan: Plan, model: str) -> ThroughRedis:
@@ -72,7 +86,7 @@ async def _time_cancels(plan: Plan, url: str, model: str) -> list[float]:
 
 
 def time_transformers(plan: Plan, folder: str, patience: float) -> float | None:
-    """Its continuous batching's seconds for the batch, or None if more than `patience`. Its thread is left running."""
+    """The seconds that its continuous batching takes, or None if over `patience`. Its thread is left running."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(plan.device)
     settings = {name: value for name, value in SAMPLING.items() if value}
     # Left to itself on a CPU, its cache takes most of the machine's memory.

@@ -15,10 +15,10 @@ class EngineTarget:
 
     def __init__(self, name: str, model: str, dtype: str, device: str, speculation: bool) -> None:
         self.name = name
-        self._engine = Engine.load(EngineSettings(model=model, dtype=dtype, device=device, speculation=speculation))
+        self.engine = Engine.load(EngineSettings(model=model, dtype=dtype, device=device, speculation=speculation))
 
     def run(self, workload: Workload) -> list[TokenCounts]:
-        engine = self._engine
+        engine = self.engine
         jobs = {uuid4().hex: job for job in workload.jobs}
         written = dict.fromkeys(jobs, 0)
         waiting = deque(jobs.items())

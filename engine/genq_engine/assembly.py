@@ -6,16 +6,16 @@ from genq_engine.core.block_pool import BlockPool
 from genq_engine.core.job import Job
 from genq_engine.core.scheduler import Scheduler
 from genq_engine.executor.hardware import (
-    Sizes,
+    StepSizes,
+    break_even_context,
     choose_device,
     count_blocks,
-    deep_context,
     default_threads,
     size_steps,
     use_device,
 )
+from genq_engine.executor.model_executor import ModelExecutor
 from genq_engine.executor.profiling import working_memory
-from genq_engine.executor.runner import Runner
 from genq_engine.kernels import choose_kernels
 from genq_engine.kernels.batch import StepLimits
 from genq_engine.models.checkpoint import Checkpoint, load_checkpoint
@@ -24,25 +24,27 @@ from genq_engine.models.failures import explained
 from genq_engine.settings import EngineSettings
 
 
-def assemble(settings: EngineSettings) -> tuple[Checkpoint, Scheduler[Job], Runner, Sizes]:
+def assemble(settings: EngineSettings) -> tuple[Checkpoint, Scheduler[Job], ModelExecutor, StepSizes]:
     device = choose_device(settings.device)
     use_device(device)
-    torch.set_num_threads(threads := settings.threads or default_threads())
+    threads = settings.threads or default_threads()
+    torch.set_num_threads(threads)
     with explained(settings.model, settings.revision):
         checkpoint, model = load_checkpoint(settings, device)
         kernels = choose_kernels(device, model.dtype)
-        kernels.use_threads(threads)  # Starting numba sets OpenMP's count back to every core.
-        weights = model.num_parameters(exclude_embeddings=True)
+        kernels.use_threads(threads)  # Starting numba resets OpenMP's thread count to all the cores.
+        parameters = model.num_parameters(exclude_embeddings=True)
         decoder = build_decoder(model, kernels, checkpoint.max_context)
         if checkpoint.images:
             checkpoint.images.tower.to(device, kernels.activation_dtype)
+
         sizes = size_steps(settings, device, checkpoint.vocabulary.size)
         kernels.prepare(decoder.layers, StepLimits(checkpoint.max_context, sizes.replayed_tokens))
-        for_steps = working_memory(decoder, kernels, checkpoint, sizes)
-        blocks = count_blocks(settings, decoder.layers, kernels, checkpoint.max_context, for_steps)
+        step_memory = working_memory(decoder, kernels, checkpoint, sizes)
+        blocks = count_blocks(settings, decoder.layers, kernels, checkpoint.max_context, step_memory)
+
         pool = BlockPool(blocks, kernels.block_size)
-        scheduler = Scheduler[Job](
-            pool, sizes.max_jobs, sizes.chunk_size, sizes.max_scored, deep_context(weights, decoder.layers)
-        )
-        runner = Runner(decoder, kernels, pool.size, checkpoint.vocabulary, sizes.max_jobs)
-        return checkpoint, scheduler, runner, sizes
+        break_even = break_even_context(parameters, decoder.layers)
+        scheduler = Scheduler[Job](pool, sizes.max_jobs, sizes.chunk_size, sizes.max_scored, break_even)
+        executor = ModelExecutor(decoder, kernels, pool.size, checkpoint.vocabulary, sizes.max_jobs)
+        return checkpoint, scheduler, executor, sizes

@@ -10,7 +10,7 @@ import torch
 
 from genq_engine.executor import hardware
 from genq_protocol import JobFailed, ModelError, Request, Sampling
-from tests.support.engines import Gate, add, audit, drain, generate, greedy, load, random_ids
+from tests.support.engines import Gate, add, audit, drain, generate, greedy, load, poisoned, random_ids
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_a_cancel_during_the_last_chunks_forward_pass_ends_the_job_once(engine):
 
 
 def test_nan_in_free_blocks_changes_nothing(engine, tiny):
-    for cache in engine.runner.caches:
+    for cache in engine.executor.caches:
         for part in cache:
             part.fill_(torch.nan)
     prompt = random_ids(37)
@@ -57,8 +57,8 @@ def test_nan_in_free_blocks_changes_nothing(engine, tiny):
 
 
 @pytest.mark.parametrize("poison_at", [16, 32, 48, 61, 150])
-def test_a_job_that_makes_nan_fails_alone(engine, tiny, poison_at):
-    engine.runner.decoder._embeddings[255] = torch.nan
+def test_a_job_that_makes_nan_fails_alone(tiny, tmp_path, poison_at):
+    engine = load(poisoned(tiny, tmp_path), chunk_size=64)
     clean = random_ids(200, below=255)
     bad, sibling = [*clean[:poison_at], 255, *clean[poison_at:]], clean[: poison_at + 1]
     add(engine, "bad", bad, greedy(5))
@@ -106,7 +106,7 @@ def test_the_cache_is_sized_within_a_containers_memory(tiny, tmp_path, monkeypat
     (tmp_path / "memory.max").write_text(f"{10 * 2**20}\n")
     (tmp_path / "memory.stat").write_text(f"anon {2 * 2**20}\nfile 99999999\n")
     monkeypatch.setattr(hardware, "CGROUP", tmp_path)
-    caches = load(tiny, kv_cache_tokens=None, device="cpu").runner.caches
+    caches = load(tiny, kv_cache_tokens=None, device="cpu").executor.caches
     assert 0.9 * 2 * 2**20 < sum(part.nbytes for cache in caches for part in cache) <= 2 * 2**20
     with pytest.raises(ModelError, match="GiB is free"):
         load(tiny, kv_cache_tokens=10**7, device="cpu")

@@ -23,12 +23,13 @@ PROSE = (
 @torch.inference_mode()
 def our_logits(engine, prompts, chunk):
     """Every position's logits, from packed and chunked passes over interleaved blocks."""
-    runner, logits = engine.runner, [[] for _ in prompts]
+    executor, logits = engine.executor, [[] for _ in prompts]
     tables = [list(range(index, 40, len(prompts)))[::-1] for index in range(len(prompts))]
     for start in range(0, max(map(len, prompts)), chunk):
         pieces = {n: prompt[start : start + chunk] for n, prompt in enumerate(prompts) if len(prompt) > start}
         spans = [Span(piece, start, tables[n], len(piece)) for n, piece in pieces.items()]
-        rows = runner.decoder(Batch.pack(spans, runner.kernels.block_size, runner.kernels.device), runner.caches)
+        batch = Batch.pack(spans, executor.kernels.block_size, executor.kernels.device)
+        rows = executor.decoder(batch, executor.caches)
         for n, part in zip(pieces, rows.split([span.logits for span in spans]), strict=True):
             logits[n].append(part.float().cpu())
     return [torch.cat(parts) for parts in logits]
@@ -43,7 +44,7 @@ def test_float32_logits_match_transformers(tmp_path, monkeypatch, family, kernel
     model, prompts = save_tiny(tmp_path, model_type, **config), [random_ids(75), random_ids(38)]
     engine, truth = load(model), Truth(model)
     fusable = model_type in ("llama", "mistral", "qwen2", "qwen3") and family != "llama-gelu"
-    assert isinstance(engine.runner.decoder, FusedDecoder) == fusable
+    assert isinstance(engine.executor.decoder, FusedDecoder) == fusable
     for prompt, logits in zip(prompts, our_logits(engine, prompts, chunk=37), strict=True):
         torch.testing.assert_close(logits, truth.logits(prompt), atol=2e-4, rtol=1e-4)
 
@@ -57,7 +58,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(model):
     )
     ours = torch.cat(our_logits(engine, prompts, chunk=16))
     # The general path does the same roundings as transformers, so its error differs only by chance.
-    margin = 1 if isinstance(engine.runner.decoder, FusedDecoder) else 1.15
+    margin = 1 if isinstance(engine.executor.decoder, FusedDecoder) else 1.15
     assert (ours - exact).square().mean().sqrt() <= margin * (theirs - exact).square().mean().sqrt()
 
 

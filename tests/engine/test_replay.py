@@ -7,7 +7,7 @@ import torch
 
 from genq_engine.kernels.cpu import launch, onednn
 from genq_protocol import Sampling
-from tests.support.engines import add, drain, load, random_ids
+from tests.support.engines import Wrapper, add, drain, load, random_ids
 from tests.support.models import save_tiny
 
 
@@ -16,19 +16,20 @@ def test_a_replayed_step_gives_the_same_logits_as_jobs_come_and_go(tmp_path, mon
     monkeypatch.setattr(onednn, "has_bfloat16_instructions", lambda: False)
     before = torch.get_num_threads()
     engine = load(save_tiny(tmp_path, intermediate_size=70), dtype=dtype, threads=threads, speculation=True)
-    runner, forward, run, launches, replayed = engine.runner, engine.runner.forward, launch.run, [], set()
+    executor, run, launches, replayed = engine.executor, launch.run, [], set()
     monkeypatch.setattr(launch, "run", lambda *arguments: (launches.append(1), run(*arguments)))
 
     @torch.inference_mode()
-    def compared(work):
+    def compared(plan):
         launches.clear()
-        logits = forward(work)
+        logits = executor.forward(plan)
         if len(launches) == 1:
             replayed.add(len(logits))
-        assert torch.equal(logits, runner.decoder(work.batch, runner.caches)[:, : logits.shape[1]])
+        assert torch.equal(logits, executor.decoder(executor.pack(plan), executor.caches)[:, : logits.shape[1]])
         return logits
 
-    runner.forward, rng = compared, random.Random(0)
+    Wrapper(engine, forward=compared)
+    rng = random.Random(0)
     for number in range(8):
         sampling = Sampling(max_tokens=rng.randint(5, 120), temperature=number % 2, seed=0, ignore_eos=True)
         add(engine, str(number), random_ids(rng.randint(1, 40), number), sampling)

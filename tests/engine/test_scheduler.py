@@ -1,66 +1,126 @@
-"""The scheduler and block pool, with a pretend model that notes which prefix each cache slot holds."""
+"""The scheduler and block pool in the real step loop, with a fake executor that notes what each cache slot holds."""
 
 import random
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 
 from genq_engine.core.block_pool import BlockPool
-from genq_engine.core.scheduler import Schedulable, Scheduler
+from genq_engine.core.job import Job
+from genq_engine.core.loop import StepLoop
+from genq_engine.core.plan import ResultEntry
+from genq_engine.core.scheduler import Scheduler
 from genq_engine.core.sequence import Sequence
+from genq_protocol import Sampling
 
 BLOCK = 4
 MAX_SCORED = 6
 HIGH, NORMAL, LOW = range(3)
 
 
-class Bench:
-    def __init__(self, blocks=64, max_jobs=8, chunk_size=16, deep=1000):
-        self.pool = BlockPool(blocks, BLOCK)
-        self.scheduler = Scheduler(self.pool, max_jobs, chunk_size, MAX_SCORED, deep)
-        self.final_length = {}
-        self.endings = Counter()
-        self.tokens_computed = 0
+class Inert:
+    """Stands in for a job's sampler chain and for its text output, which play no part in scheduling."""
+
+    mu = None
+    stopped = has_called = False
+
+    def push(self, *_, **__):
+        return []
+
+    adapt = finish = push
+
+
+class FakeExecutor:
+    """Checks each plan, and that every job reads only the keys that its own prefix wrote."""
+
+    def __init__(self, scheduler):
+        self.passes = self.tokens_computed = 0
+        self.during_forward = lambda: None
+        self._scheduler = scheduler
         self._slots = {}
 
+    def forward(self, plan):
+        self.passes += 1
+        prefills = [entry for entry in plan.entries if not entry.job.decoding]
+        assert sum(job.running for job in self._scheduler.jobs) <= self._scheduler.max_jobs
+        assert sum(sum(entry.chunk.lengths) for entry in prefills) <= self._scheduler.chunk_size + 1
+        assert sum(len(entry.scored_ids) for entry in plan.entries) <= MAX_SCORED
+        for entry in plan.entries:
+            self._check(entry)
+            for segment in entry.segments:
+                self._write(segment)
+        self.during_forward()
+
+    def sample(self, _logits, entries):
+        return [ResultEntry(entry, self._draw(entry), prompt_logprobs=entry.scored_ids) for entry in entries]
+
+    def collect(self, _result):
+        pass
+
+    def _draw(self, entry):
+        return sum(entry.job.sequence.token_ids) % 3 if entry.draws else None
+
+    def _check(self, entry):
+        assert entry.job.running, "a preempted job would write to blocks that it no longer has"
+        assert entry.segments
+        for sequence, length in zip(entry.job.sequences, entry.chunk.lengths, strict=True):
+            assert sequence.computed <= sequence.reusable, "the cache would hide logits that are wanted"
+            assert (sequence.pending == length) == entry.chunk.samples
+        if entry.chunk.samples:
+            assert len(entry.scored_ids) == len(entry.job.sequence.unscored)
+
+    def _write(self, segment):
+        self.tokens_computed += len(segment.token_ids)
+        token_ids = segment.sequence.token_ids[: segment.start] + segment.token_ids
+        for position in range(len(token_ids)):
+            slot = (segment.blocks[position // BLOCK], position % BLOCK)
+            meaning = (segment.sequence.cache_scope, token_ids[: position + 1])
+            if position >= segment.start:
+                self._slots[slot] = meaning
+            assert self._slots[slot] == meaning, "a job would read another prefix's keys"
+
+
+class Bench:
+    def __init__(self, blocks=64, max_jobs=8, chunk_size=16, break_even=1000):
+        self.pool = BlockPool(blocks, BLOCK)
+        self.scheduler = Scheduler(self.pool, max_jobs, chunk_size, MAX_SCORED, break_even)
+        self.executor = FakeExecutor(self.scheduler)
+        self.loop = StepLoop(self.scheduler, self.executor)
+        self.added = []
+        self.endings = Counter()
+
     def add(self, prompt, new_tokens=1, rank=NORMAL, scope=None, negative=None, scored=False):
-        job = Schedulable(sequences=[Sequence(list(ids), scope) for ids in (prompt, negative) if ids], rank=rank)
+        job = Job(
+            id=str(len(self.added)),
+            sequences=[Sequence(list(ids), scope) for ids in (prompt, negative) if ids],
+            rank=rank,
+            sampling=Sampling(),
+            prompt_tokens=len(prompt),
+            max_tokens=new_tokens,
+            stop_ids=frozenset(),
+            chain=Inert(),
+            output=Inert(),
+            images={},
+            unsent_logprobs=[],
+            **dict.fromkeys(["needs_to_go_on", "prompt_time", "constraint", "drafter"]),
+        )
         job.sequence.unscored = range(len(prompt) - 1 if scored else 0)
-        self.final_length[job] = len(prompt) + new_tokens
-        self.scheduler.add(job)
+        self.added.append(job)
+        self.loop.add_job(job)
         return job
 
     def end(self, job):
-        self.scheduler.remove(job)
-        self.endings[job] += 1
+        assert self.loop.cancel(job.id)
+        self._count_endings()
 
     def step(self, cancel_midway=()):
-        chunks = self.scheduler.schedule()
-        assert bool(chunks) == bool(self.scheduler.jobs), "deadlock"
-        assert sum(job.running for job in self.scheduler.jobs) <= self.scheduler.max_jobs
-        assert sum(sum(c.lengths) for c in chunks if not c.job.decoding) <= self.scheduler.chunk_size + 1
-        assert sum(len(c.job.sequence.scored_by(c.lengths[0])) for c in chunks) <= MAX_SCORED
-        for chunk in chunks:
-            assert chunk.job.running, "a preempted job would write to blocks that it no longer has"
-            assert any(chunk.lengths)
-            for sequence, length in zip(chunk.job.sequences, chunk.lengths, strict=True):
-                assert sequence.computed <= sequence.reusable, "the cache would hide logits that are wanted"
-                self._forward(sequence, length)
-        for job in cancel_midway:
-            self.end(job)
-        for chunk in chunks:
-            job = chunk.job
-            if job.running:
-                job.sequence.unscored = job.sequence.unscored[len(job.sequence.scored_by(chunk.lengths[0])) :]
-                self.scheduler.mark_written(chunk)
-                assert {sequence.pending == 0 for sequence in job.sequences} == {chunk.samples}
-                if chunk.samples:
-                    assert not job.sequence.unscored
-                    token_id = sum(job.sequence.token_ids) % 3
-                    for sequence in job.sequences:
-                        sequence.token_ids.append(token_id)
-                    if len(job.sequence.token_ids) == self.final_length[job]:
-                        self.end(job)
+        expected_passes = self.executor.passes + bool(self.scheduler.jobs)
+        self.executor.during_forward = lambda: [self.end(job) for job in cancel_midway]
+        self.loop.step()
+        assert self.executor.passes == expected_passes, "deadlock"
+        self._count_endings()
         self.pool.audit(sequence for job in self.scheduler.jobs for sequence in job.sequences)
 
     def finish(self):
@@ -70,14 +130,13 @@ class Bench:
             self.step()
         raise AssertionError("livelock")
 
-    def _forward(self, sequence, length):
-        self.tokens_computed += length
-        for position in range(sequence.computed + length):
-            slot = (sequence.blocks[position // BLOCK], position % BLOCK)
-            meaning = (sequence.cache_scope, sequence.token_ids[: position + 1])
-            if position >= sequence.computed:
-                self._slots[slot] = meaning
-            assert self._slots[slot] == meaning, "a job would read another prefix's keys"
+    def _count_endings(self):
+        self.endings.update(self.added[int(update.job_id)] for update in self.loop.take_updates() if update.ending)
+
+
+def test_the_loop_needs_no_tensor_library():
+    program = "import sys, genq_engine.core.loop; print({'torch', 'numpy', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -85,7 +144,8 @@ def test_random_arrivals_and_cancels_leak_nothing_and_end_each_job_once(seed, mo
     monkeypatch.setattr("genq_protocol.priorities.LOW_PRIORITY_INTERVAL", [1, 2, 16][seed % 3])
     rng = random.Random(seed)
     blocks = rng.randint(2, 16)
-    bench = Bench(blocks, max_jobs=rng.randint(1, 6), chunk_size=rng.choice([1, 2, 8, 32]), deep=[5, 1000][seed % 2])
+    max_jobs, chunk_size = rng.randint(1, 6), rng.choice([1, 2, 8, 32])
+    bench = Bench(blocks, max_jobs, chunk_size, break_even=[5, 1000][seed % 2])
     stems = [rng.choices(range(3), k=blocks * BLOCK) for _ in range(2)]
     for _ in range(80):
         for _ in range(rng.choice([0, 0, 0, 1, 3])):
@@ -106,7 +166,7 @@ def test_random_arrivals_and_cancels_leak_nothing_and_end_each_job_once(seed, mo
             bench.pool.forget_idle()
         bench.step(cancel_midway=[job for job in bench.scheduler.jobs if rng.random() < 0.02])
     bench.finish()
-    assert bench.endings == Counter(bench.final_length.keys())
+    assert bench.endings == Counter(bench.added)
     assert bench.pool.free == blocks
 
 
@@ -134,7 +194,7 @@ def chunks_of(bench, job):
     [(None, [16] * 7), (NORMAL, [16] * 2 + [8] * 8 + [4] * 4), (HIGH, [4] * 8 + [2] * 32 + [1] * 15)],
 )
 def test_chunks_shrink_with_depth_beside_a_stream_and_more_beside_an_urgent_one(beside, expected):
-    bench = Bench(blocks=100, deep=32)
+    bench = Bench(blocks=100, break_even=32)
     if beside is not None:
         bench.add([200], 200, beside)
         bench.step()
@@ -156,7 +216,7 @@ def test_jobs_that_arrive_together_compute_their_prefix_once():
     bench = Bench(chunk_size=256)
     jobs = [bench.add([*range(40), 100 + n]) for n in range(5)]
     bench.finish()
-    assert bench.tokens_computed == 40 + 5
+    assert bench.executor.tokens_computed == 40 + 5
     assert [job.cached_tokens for job in jobs] == [0, 40, 40, 40, 40]
 
 
@@ -259,7 +319,7 @@ def test_small_jobs_pass_one_that_does_not_fit_and_cannot_delay_it():
     large = bench.add([2] * 120)
     while not bench.endings[elder]:
         if bench.scheduler.room(NORMAL).cache_tokens >= 16 and len(bench.scheduler.jobs) < 4:
-            bench.add([3 + len(bench.final_length)] * 4, new_tokens=40)
+            bench.add([3 + len(bench.added)] * 4, new_tokens=40)
         bench.step()
     assert [job.running for job in bench.scheduler.jobs] == [False, True, True]
     assert bench.pool.free < bench.pool.blocks_for(large.sequence)

@@ -4,7 +4,19 @@ import pytest
 import torch
 
 from genq_protocol import JobFailed, Request, Sampling
-from tests.support.engines import add, drain, generate, greedy, load, prompts_of, random_ids, user
+from tests.support.engines import (
+    Wrapper,
+    add,
+    drain,
+    generate,
+    greedy,
+    load,
+    note_passes,
+    poisoned,
+    prompts_of,
+    random_ids,
+    user,
+)
 from tests.support.models import BOS, END_OF_TURN, Truth, save_tiny
 
 PROMPT = random_ids(70)
@@ -46,8 +58,7 @@ def test_it_comes_before_a_long_list_of_allowed_tokens(tmp_path):
 
 def test_both_sequences_go_through_one_pass_unpadded_and_are_freed_together(tiny):
     engine = load(tiny)
-    passes, forward = [], engine.runner.forward
-    engine.runner.forward = lambda work: passes.append(work.batch.span_starts.diff().tolist()) or forward(work)
+    passes = note_passes(engine, lambda plan: engine.executor.pack(plan).span_starts.diff().tolist())
     add(engine, "guided", PROMPT, greedy(9, negative_prompt=[1, 2, 3], guidance_scale=2))
     add(engine, "plain", [4] * 9, greedy(2))
     engine.step()
@@ -75,13 +86,12 @@ def test_it_is_worked_out_in_float32_and_a_nan_removes_its_token(tiny):
     engine, logits = load(tiny), torch.zeros(2, 259, dtype=torch.bfloat16)
     # In bfloat16 the first two would both come to 256.
     logits[:, :3] = torch.tensor([[256, 256, torch.inf], [253, 252, torch.inf]])
-    engine.runner.forward = lambda work: logits.clone()
+    Wrapper(engine, forward=lambda _plan: logits.clone())
     assert generate(engine, [1], greedy(1, guidance_scale=1.1)).token_ids == [1]
 
 
-def test_a_nan_in_the_negative_prompt_fails_its_job_alone(tiny):
-    engine, clean = load(tiny), random_ids(70, below=255)
-    engine.runner.decoder._embeddings[255] = torch.nan
+def test_a_nan_in_the_negative_prompt_fails_its_job_alone(tiny, tmp_path):
+    engine, clean = load(poisoned(tiny, tmp_path)), random_ids(70, below=255)
     add(engine, "bad", [1], greedy(3, guidance_scale=2, negative_prompt=[*clean[:66], 255]))
     add(engine, "sibling", [1], sampling := greedy(3, guidance_scale=2, negative_prompt=clean))
     outcomes = drain(engine)

@@ -1,12 +1,11 @@
 """Log-probabilities, against transformers'."""
 
 import pytest
-import torch
 
 from genq_engine import Progress
 from genq_engine.executor import hardware
 from genq_protocol import JobFailed, Sampling
-from tests.support.engines import add, drain, generate, greedy, load, random_ids
+from tests.support.engines import add, drain, generate, greedy, load, note_passes, poisoned, random_ids
 from tests.support.models import VOCAB_SIZE, Truth, save_tiny
 
 
@@ -50,8 +49,7 @@ def test_max_tokens_0_only_scores_even_a_full_context_and_does_so_in_slices(tmp_
     monkeypatch.setattr(hardware, "_SCORED_LOGITS", 50 * VOCAB_SIZE)
     model, prompt = save_tiny(tmp_path), random_ids(length)
     engine = load(model, chunk_size=1024)
-    rows, forward = [], engine.runner.forward
-    engine.runner.forward = lambda work: rows.append(len(work.batch.logit_rows)) or forward(work)
+    rows = note_passes(engine, lambda plan: plan.logit_rows)
     outcome = generate(engine, prompt, Sampling(max_tokens=0, prompt_logprobs=2))
     assert (outcome.token_ids, outcome.ending) == ([], "length") and max(rows) <= 50
     assert_scores(outcome.prompt_logprobs, prompt, Truth(model), 0, 2)
@@ -70,9 +68,8 @@ def test_entries_have_their_tokens_text(tiny):
     assert [entry.text for entry in outcome.prompt_logprobs] == ["<s>", "a", "�", "�"]
 
 
-def test_a_nan_in_the_prompt_fails_the_job_and_is_never_a_score(tiny):
-    engine = load(tiny)
-    engine.runner.decoder._embeddings[255] = torch.nan
+def test_a_nan_in_the_prompt_fails_the_job_and_is_never_a_score(tiny, tmp_path):
+    engine = load(poisoned(tiny, tmp_path))
     outcome = generate(engine, [1, 2, 255, 3], Sampling(max_tokens=0, prompt_logprobs=0))
     assert (outcome.ending.code, outcome.prompt_logprobs) == ("non_finite_logits", [])
 

@@ -4,17 +4,10 @@ import random
 
 import pytest
 
-from genq_engine.executor.speculation import Drafter
+from genq_engine.core.prompt_lookup import Drafter
 from genq_protocol import Sampling
 from tests.features.test_together import FEW, SETTINGS, assert_same
-from tests.support.engines import add, drain, generate, greedy, load, random_ids, script
-
-
-def count_passes(engine):
-    """The tokens in each."""
-    passes, forward = [], engine.runner.forward
-    engine.runner.forward = lambda work: passes.append(len(work.batch.token_ids)) or forward(work)
-    return passes
+from tests.support.engines import add, count_passes, drain, generate, greedy, load, random_ids, script
 
 
 @pytest.mark.parametrize(("at_once", "kv_cache_tokens"), [(1, 4096), (3, 288)])

@@ -15,7 +15,7 @@ from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 from genq_engine import Progress
 from genq_protocol import JobFailed, Request, Sampling
 from tests.support.chats import CLOCK
-from tests.support.engines import Outcome, add, drain, generate, load, script, user
+from tests.support.engines import Outcome, Wrapper, add, drain, generate, load, script, user
 from tests.support.models import EOS
 
 
@@ -113,15 +113,15 @@ def head(style, name):
 
 def wild(engine, written):
     """The model writes this and then draws at random, except that it ends as soon as it may."""
-    scripted = script(engine, written).runner.forward
+    scripted = script(engine, written).executor
 
-    def forward(work):
-        logits = scripted(work)
+    def forward(plan):
+        logits = scripted.forward(plan)
         logits[:, 128:256] -= 4  # Fewer bytes of rare characters, and more of those that end a value.
         logits[:, [*b'"\n<,]}']] += 2
         return torch.where(logits > 100, 1000.0, logits)
 
-    engine.runner.forward = forward
+    Wrapper(engine, forward=forward)
     return engine
 
 

@@ -72,7 +72,7 @@ class Interpreter:
         with pytest.MonkeyPatch.context() as patch:
             if not checked:
                 patch.setattr("genq_engine.kernels.cuda.check_kernels", lambda *_: None)
-            patch.setattr("genq_engine.executor.runner.Runner._warm_up", lambda _: None)
+            patch.setattr("genq_engine.executor.model_executor.ModelExecutor.warm_up", lambda _: None)
             return load(model, **{"max_jobs": 8, "overlap": True} | settings)
 
 

@@ -10,7 +10,7 @@ from genq_protocol import Sampling
 from tests.gpu.backends import RealCard
 from tests.gpu.test_compiling import USUAL
 from tests.sampling.test_sampler_cases import CASES, chain_of
-from tests.support.engines import add, drain, generate, greedy, random_ids
+from tests.support.engines import add, count_passes, drain, generate, greedy, random_ids
 from tests.support.models import FAMILIES, Truth, rope, save_tiny
 from tests.support.sampling import assert_same_logits
 
@@ -27,7 +27,7 @@ def small(tmp_path_factory):
 
 
 def is_replayed(engine):
-    return type(engine.runner._forward).__name__ == "Graphs"
+    return type(engine.executor.bound_decoder).__name__ == "Graphs"
 
 
 def load_small(gpu, model, **settings):
@@ -70,29 +70,29 @@ def test_a_cancelled_jobs_blocks_are_reused_and_drafts_are_replayed(gpu, small):
     engine.step()
     engine.step()
     assert engine.cancel("cancelled")
-    job, passes, forward = add(engine, "next", prompt, greedy(5)), [], engine.runner.forward
+    job = add(engine, "next", prompt, greedy(5))
     job.drafter.propose = lambda _, most: [1, 2][:most]
-    engine.runner.forward = lambda work: passes.append(len(work.batch.token_ids)) or forward(work)
+    passes = count_passes(engine)
     Truth(small).assert_greedy(prompt, drain(engine)["next"].token_ids)
     assert job.cached_tokens == 16 and 3 in passes
 
 
 @torch.inference_mode()
 def test_a_padded_step_gives_the_same_logits_and_writes_the_same_slots(gpu, small):
-    runner = load_small(gpu, small, kv_cache_tokens=96).runner
+    executor = load_small(gpu, small, kv_cache_tokens=96).executor
     steps = [
         [Span([5] * 4, 30, [4, 2, 5], 1), Span([6], 0, [1], 0), Span([7, 8, 9], 3, [0], 3)],  # It fills its bucket.
         [Span([1], 6, [0], 1), Span([2, 3, 4, 5], 15, [1, 3], 4)],  # Over what that left in the buffers.
         [Span([3], 7, [0], 1)] + [Span([4], 0, [block], 1) for block in (2, 4)],
         [Span([9] * 3, 8, [0], 0)],
     ]
-    for part in runner.caches[0]:
+    for part in executor.caches[0]:
         part.normal_()
-    copies = [type(cache)(*(part.clone() for part in cache)) for cache in runner.caches]
+    copies = [type(cache)(*(part.clone() for part in cache)) for cache in executor.caches]
     for spans in steps:
-        batch = Batch.pack(spans, runner.kernels.block_size, runner.kernels.device)
-        torch.testing.assert_close(runner._forward(batch), runner.decoder(batch, copies), atol=1e-4, rtol=1e-4)
-        torch.testing.assert_close(runner.caches, copies, atol=1e-4, rtol=1e-4)
+        batch = Batch.pack(spans, executor.kernels.block_size, executor.kernels.device)
+        torch.testing.assert_close(executor.bound_decoder(batch), executor.decoder(batch, copies), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(executor.caches, copies, atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_that_reads_values_back_runs_without_graphs(gpu, tmp_path):

@@ -11,7 +11,7 @@ from genq_engine.executor.hardware import is_device_error
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import AttentionLayer
 from genq_protocol import ModelError
-from tests.support.engines import add, greedy, load
+from tests.support.engines import Wrapper, add, greedy, load
 from tests.support.vision import save_tiny_vision
 
 GIB = 2**30
@@ -56,15 +56,15 @@ def test_what_does_not_fit_is_refused_with_the_sizes(card, monkeypatch):
 @pytest.mark.parametrize("max_context", [50, 1024])
 def test_the_worst_step_has_every_token_and_row_that_the_scheduler_allows(tmp_path, max_context):
     engine = load(save_tiny_vision(tmp_path), max_context=max_context)
-    runner, batches = engine.runner, []
+    executor, batches = engine.executor, []
 
     def decoder(batch, caches):
         batches.append(batch)
-        return runner.decoder(batch, caches)
+        return executor.decoder(batch, caches)
 
-    decoder.layers = runner.decoder.layers
-    sizes = hardware.Sizes(5, chunk_size=128, max_scored=70, draft_budget=0, replayed_tokens=0, overlaps=False)
-    profiling.run_worst_step(decoder, runner.kernels, engine.checkpoint, sizes)
+    decoder.layers = executor.decoder.layers
+    sizes = hardware.StepSizes(5, chunk_size=128, max_scored=70, draft_budget=0, replayed_tokens=0, overlaps=False)
+    profiling.run_worst_step(decoder, executor.kernels, engine.checkpoint, sizes)
     worst = batches[-1]
     assert (len(worst.token_ids), len(worst.logit_rows), worst.positions.max()) == (138, 80, max_context - 1)
     assert len(torch.cat(profiling.encode_large_image(engine.checkpoint.images.tower))) == 5 * 16
@@ -87,7 +87,7 @@ def test_after_a_step_fails_its_jobs_can_be_let_go_without_the_device(tiny, erro
     job = add(engine, "job", "Once", greedy(9))
     engine.step()
     engine.step()
-    engine.runner.forward = engine.runner.collect = fail
+    Wrapper(engine, forward=fail, collect=fail)
     with pytest.raises(RuntimeError) as raised:
         engine.step()
     assert is_device_error(raised.value) == is_the_cards

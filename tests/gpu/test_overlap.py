@@ -1,17 +1,29 @@
 """Launching a step before the last one is recorded changes when updates come, and nothing else.
 
-A CPU does each thing as it is told to, which is the order that a card keeps.
+These run on a CPU, which does the work in the order in which it is given, as a GPU does.
 """
 
 import random
 
 import pytest
-import torch
 
 from genq_protocol import Sampling
-from tests.features.test_speculation import count_passes
 from tests.features.test_together import FEW, SETTINGS, assert_same
-from tests.support.engines import Outcome, add, audit, drain, generate, greedy, load, random_ids, script
+from tests.support.engines import (
+    Outcome,
+    Wrapper,
+    add,
+    audit,
+    count_passes,
+    drain,
+    generate,
+    greedy,
+    load,
+    note_passes,
+    poisoned,
+    random_ids,
+    script,
+)
 
 
 @pytest.fixture(scope="module")
@@ -20,9 +32,8 @@ def plain(tiny):
 
 
 def note_order(engine):
-    calls, forward, collect = [], engine.runner.forward, engine.runner.collect
-    engine.runner.forward = lambda work: calls.append("launch") or forward(work)
-    engine.runner.collect = lambda choice: calls.append("wait") or collect(choice)
+    calls, executor = note_passes(engine, lambda _plan: "launch"), engine.executor
+    Wrapper(engine, collect=lambda result: calls.append("wait") or executor.collect(result))
     return calls
 
 
@@ -76,7 +87,7 @@ def test_a_job_preempted_with_its_token_in_flight_keeps_it(tiny, plain):
     assert [update.prefilled for update in outcome.updates] == [20, None, None, None, None]
 
 
-def test_a_stand_in_token_never_names_a_cached_block(tiny, plain):
+def test_a_placeholder_token_never_names_a_cached_block(tiny, plain):
     block_size = plain.scheduler.pool.block_size
     engine, prompt = load(tiny, overlap=True), random_ids(block_size - 1)
     written = generate(engine, prompt, greedy(3)).token_ids
@@ -94,9 +105,8 @@ def test_jobs_that_arrive_together_still_compute_their_prefix_once(tiny):
 
 
 @pytest.mark.parametrize("poison_at", [32, 61, 150])
-def test_a_job_that_makes_nan_fails_alone(tiny, plain, poison_at):
-    engine, clean = load(tiny, overlap=True, chunk_size=64), random_ids(200, below=255)
-    engine.runner.decoder._embeddings[255] = torch.nan
+def test_a_job_that_makes_nan_fails_alone(tiny, tmp_path, plain, poison_at):
+    engine, clean = load(poisoned(tiny, tmp_path), overlap=True, chunk_size=64), random_ids(200, below=255)
     add(engine, "bad", [*clean[:poison_at], 255, *clean[poison_at:]], greedy(5))
     add(engine, "sibling", sibling := clean[: poison_at + 1], greedy(3))
     outcomes, expected = drain(engine), generate(plain, sibling, greedy(3)).token_ids

@@ -2,11 +2,13 @@
 
 import json
 import random
+import shutil
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from genq_engine import Engine, EngineSettings, Progress
 from genq_engine.interface import Text
@@ -99,21 +101,70 @@ def generate(engine, prompt, sampling, **fields):
     return drain(engine)["only"]
 
 
+class Wrapper:
+    """Takes the place of an engine's executor, and passes every call but these `methods` on to it."""
+
+    def __init__(self, engine, **methods):
+        self.wrapped = engine.executor
+        vars(self).update(methods)
+        engine.executor = self
+
+    def __getattr__(self, name):
+        return getattr(self.wrapped, name)
+
+
+def before_forward(engine, hook):
+    """Call `hook` with each step's plan, and then run the step as usual."""
+    wrapped = engine.executor
+
+    def forward(plan):
+        hook(plan)
+        return wrapped.forward(plan)
+
+    Wrapper(engine, forward=forward)
+
+
+def note_passes(engine, describe):
+    """A list that gains `describe(plan)` for each forward pass from now on."""
+    notes = []
+    before_forward(engine, lambda plan: notes.append(describe(plan)))
+    return notes
+
+
+def segment_lengths(plan):
+    return [len(segment.token_ids) for entry in plan.entries for segment in entry.segments]
+
+
+def count_passes(engine):
+    """A list that gains the number of tokens in each forward pass from now on."""
+    return note_passes(engine, lambda plan: sum(segment_lengths(plan)))
+
+
 def script(engine, output):
     """Make the model all but sure of `output` (text or ids) for every job, and then of EOS for ever."""
     tokenizer = engine.checkpoint.tokenizer
     token_ids = tokenizer.encode(output, add_special_tokens=False) if isinstance(output, str) else list(output)
 
-    def forward(work):
-        logits = torch.zeros(len(work.batch.logit_rows), engine.checkpoint.vocabulary.size)
-        for turn in work.turns:
-            for ahead in range(turn.draws + len(turn.draft)):
-                at = turn.job.completion_tokens + turn.job.awaits_token + ahead
-                logits[turn.row + ahead, token_ids[at] if at < len(token_ids) else tokenizer.eos_token_id] = 1000
+    def forward(plan):
+        logits = torch.zeros(plan.logit_rows, engine.checkpoint.vocabulary.size)
+        for entry in plan.entries:
+            written = entry.job.completion_tokens + entry.job.awaits_token
+            for ahead in range(entry.draws + len(entry.draft)):
+                at = written + ahead
+                logits[entry.row + ahead, token_ids[at] if at < len(token_ids) else tokenizer.eos_token_id] = 1000
         return logits
 
-    engine.runner.forward = forward
+    Wrapper(engine, forward=forward)
     return engine
+
+
+def poisoned(model, folder, token_id=255):
+    """A copy of a checkpoint in which this token's embedding is NaN."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    weights = load_file(f"{model}/model.safetensors")
+    weights["model.embed_tokens.weight"][token_id] = torch.nan
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
 
 
 def user(content):
@@ -121,13 +172,13 @@ def user(content):
 
 
 class Gate:
-    """Holds each step in the middle of its forward pass until the test lets it through."""
+    """Holds each step between its plan and its forward pass, until the test lets it through."""
 
     def __init__(self, engine):
         self.steps_begun = 0
         self._allowed = 0
         self._changed = threading.Condition()
-        self._run, engine.runner.forward = engine.runner.forward, self._run_when_allowed
+        before_forward(engine, self._wait_until_allowed)
 
     def allow(self, steps):
         with self._changed:
@@ -141,9 +192,8 @@ class Gate:
         with self._changed:
             assert self._changed.wait_for(lambda: self.steps_begun > self._allowed, PATIENCE)
 
-    def _run_when_allowed(self, work):
+    def _wait_until_allowed(self, _plan):
         with self._changed:
             self.steps_begun += 1
             self._changed.notify_all()
             assert self._changed.wait_for(lambda: self.steps_begun <= self._allowed, 2 * PATIENCE)
-        return self._run(work)

@@ -13,7 +13,7 @@ from genq_worker.observe.logs import make_logger
 from genq_worker.runtime.process import serve_and_exit
 from genq_worker.service import Worker
 from genq_worker.settings import WorkerSettings
-from tests.support.engines import PATIENCE, load
+from tests.support.engines import PATIENCE, before_forward, load
 from tests.support.fleet import MODEL
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -22,20 +22,18 @@ FORKS.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llam
 
 def misbehave(engine, step_seconds):
     """Steps take a while. A job past its fifth token does as its id says: `kills`, `hangs` or `hogs`."""
-    forward = engine.runner.forward
 
-    def troubled(work):
+    def make_trouble(plan):
         time.sleep(step_seconds)
-        for job in (turn.job for turn in work.turns if turn.job.completion_tokens >= 5):
+        for job in (entry.job for entry in plan.entries if entry.job.completion_tokens >= 5):
             if job.id.startswith("kills"):
                 os.kill(os.getpid(), signal.SIGKILL)
             if job.id.startswith("hangs"):
                 time.sleep(3600)
             if job.id.startswith("hogs"):
                 ctypes.PyDLL(None).sleep(3600)  # With the GIL held.
-        return forward(work)
 
-    engine.runner.forward = troubled
+    before_forward(engine, make_trouble)
     return engine
 
 

@@ -1,1 +1,1 @@
-"""Jobs, who runs next, and the KV blocks that they hold. It has no tensors."""
+"""The step loop, the jobs in it, the scheduler and the KV blocks. Nothing here touches a tensor."""

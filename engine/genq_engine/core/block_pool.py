@@ -49,6 +49,7 @@ class BlockPool:
         return parent, tuple(sequence.token_ids[start:end]), sequence.images_within(start, end)
 
     def cost_to_start(self, prefixes: Prefixes) -> int:
+        """How many free blocks `start` would take. A cached block that is already in use costs nothing."""
         return sum(
             self.blocks_for(sequence) - sum(1 for block in prefix if self._users[block])
             for sequence, prefix in prefixes.items()
@@ -63,7 +64,7 @@ class BlockPool:
             sequence.blocks = [self._use(block) for block in prefix]
             sequence.shared_blocks = len(prefix)
             sequence.computed = len(prefix) * self.block_size
-        for sequence in prefixes:  # Only now, or one could evict another's prefix.
+        for sequence in prefixes:  # A second loop, or one sequence could evict another's prefix.
             self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> None:
@@ -71,7 +72,7 @@ class BlockPool:
             self._add_block(sequence)
 
     def make_room(self, sequence: Sequence, wanted: int, spare_blocks: int) -> int:
-        """Slots past a sequence's last token, as many of those wanted as can be had while leaving some blocks free."""
+        """Reserve up to `wanted` slots after a sequence's last token, leaving `spare_blocks` free. Returns how many."""
         while (room := len(sequence.blocks) * self.block_size - len(sequence.token_ids)) < wanted:
             if self.free <= spare_blocks:
                 return room
@@ -82,10 +83,11 @@ class BlockPool:
         """Note that a forward pass wrote the next `tokens` tokens. Only now may others reuse them."""
         sequence.computed += tokens
         for index in range(sequence.shared_blocks, sequence.computed // self.block_size):
-            own, key = sequence.blocks[index], self.key(sequence, sequence.blocks, index)
+            own = sequence.blocks[index]
+            key = self.key(sequence, sequence.blocks, index)
             cached = self._block_of.setdefault(key, own)
             self._key_of[cached] = key
-            if cached != own:
+            if cached != own:  # Another sequence wrote the same block first, so they share that one.
                 sequence.blocks[index] = self._use(cached)
                 self._drop(own)
             sequence.shared_blocks += 1
@@ -102,7 +104,7 @@ class BlockPool:
             self._evict_oldest()
 
     def audit(self, sequences: Iterable[Sequence]) -> None:
-        """Raise unless the books balance, given every sequence that holds blocks."""
+        """Raise if the pool's records disagree with each other or with `sequences`, which are all that hold blocks."""
         held = Counter(block for sequence in sequences for block in sequence.blocks)
         parents = {parent for parent, *_ in self._block_of if isinstance(parent, int)}
         checks = {

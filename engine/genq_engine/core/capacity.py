@@ -1,5 +1,7 @@
 """How long a job this engine can hold. Another engine may hold a longer one."""
 
+import math
+
 from genq_engine.core.block_pool import BlockPool
 from genq_engine.interface import Size, TooLong
 
@@ -10,17 +12,19 @@ class Capacity:
         self.size = Size(max_context, pool.size * pool.block_size)
 
     def needs(self, prompt_lengths: list[int], written: int) -> Size:
-        """The size of a job once it has written so many tokens."""
+        """The engine size that a job needs once it has written `written` tokens."""
         lengths = [length + written for length in prompt_lengths]
-        in_whole_blocks = sum(-(-length // self._pool.block_size) * self._pool.block_size for length in lengths[1:])
-        return Size(max(lengths), lengths[0] + in_whole_blocks)  # A cache is whole blocks, which rounds up the first.
+        # Each sequence takes whole blocks. The first needs no rounding up, since a cache's size is whole blocks too.
+        other_blocks = sum(math.ceil(length / self._pool.block_size) for length in lengths[1:])
+        return Size(max(lengths), lengths[0] + other_blocks * self._pool.block_size)
 
     def room_to_write(self, prompt_lengths: list[int], written: int, writes_more: bool) -> int:
         """The most tokens that the answer can have here. Raises `TooLong` if the job cannot go on."""
         in_context = self.size.context - max(prompt_lengths)
         in_cache = self._pool.room_after(prompt_lengths)
-        if min(in_context, in_cache) >= written + writes_more:
-            return min(in_context, in_cache)
+        room = min(in_context, in_cache)
+        if room >= written + writes_more:
+            return room
         holder, size = ("KV cache", self.size.cache) if in_cache < in_context else ("context", self.size.context)
         besides = f", its negative prompt {prompt_lengths[1]}" if len(prompt_lengths) > 1 else ""
         besides += f" and {written} already written" if written else ""

@@ -1,17 +1,23 @@
-"""One generation in progress, and the news it gives of itself."""
+"""One generation in progress, and how it fills in its updates."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import TYPE_CHECKING
 
-from genq_engine.constraints.constraint import Constraint
+from genq_engine.core.prompt_lookup import Drafter
 from genq_engine.core.scheduler import Schedulable
-from genq_engine.executor.speculation import Drafter
-from genq_engine.frontend.text.output import OutputProcessor
 from genq_engine.interface import Ending, Piece, Size, Update, answer_in
-from genq_engine.sampling.chain import Chain, Row
-from genq_engine.sampling.sampler import Drawn
-from genq_engine.vision.encoder import EncodedImage
 from genq_protocol import JobFailed, Logprob, Sampling, Usage
+
+if TYPE_CHECKING:  # A job is given these ready made, so the loop runs without the libraries behind them.
+    from genq_engine.constraints.constraint import Constraint
+    from genq_engine.frontend.text.output import OutputProcessor
+    from genq_engine.sampling.chain import Chain, Row
+    from genq_engine.vision.encoder import EncodedImage
+
+_PLACEHOLDER_ID = 0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -20,18 +26,18 @@ class Job(Schedulable):
     sampling: Sampling  # With every default filled in.
     prompt_tokens: int
     max_tokens: int
-    needs_to_go_on: Size | None  # Past `max_tokens`, if that is this engine's limit and not the request's.
-    prompt_time: datetime  # What the chat template takes for the date and time, on every worker.
+    needs_to_go_on: Size | None  # The engine size for one more token, if this engine's size set `max_tokens`.
+    prompt_time: datetime  # The date and time that the chat template is given. It is the same on every worker.
     stop_ids: frozenset[int]
     chain: Chain
     constraint: Constraint | None
     output: OutputProcessor
     drafter: Drafter
     images: dict[bytes, EncodedImage]  # By digest.
-    unsent_logprobs: list[Logprob]  # The prompt's first entry, which needs no step, until there is an update.
-    prefilled: int = 0  # The furthest it has been: preemption does not set it back.
-    isolated: bool = False  # It met a NaN, and is being recomputed apart from the prefix cache.
-    awaits_token: bool = False  # Its sequences end in a stand-in for a token that the device is still drawing.
+    unsent_logprobs: list[Logprob]  # The entry for the prompt's first token, which waits here for the first update.
+    prefilled: int = 0  # The most prompt tokens that were ever computed. Preemption does not lower it.
+    isolated: bool = False  # It met a NaN, and is being recomputed outside the prefix cache.
+    awaits_token: bool = False  # Its sequences end in a placeholder for a token that the device is still drawing.
     stopped_early: bool = False  # A stop string or stop token ended it before its answer fitted its constraint.
     constrained_pieces: list[Piece] = field(default_factory=list)  # All of its output, if it has a constraint.
 
@@ -55,17 +61,10 @@ class Job(Schedulable):
         """What the sampler needs for the next token. Raises `JobFailed` if there can be none."""
         return self.chain.next_row(self.constraint.allowed() if self.constraint else None)
 
-    def draft(self, most: int) -> list[int]:
-        """Up to `most` tokens that may follow the last."""
-        most = min(most, self.max_tokens - self.completion_tokens - 1)
-        if most < 1 or len(self.sequences) > 1 or self.isolated:
-            return []
-        return self.drafter.propose(self.sequence.token_ids, most)
-
     def await_token(self) -> None:
         self.awaits_token = True
         for sequence in self.sequences:
-            sequence.token_ids.append(0)
+            sequence.token_ids.append(_PLACEHOLDER_ID)
 
     def stop_awaiting(self) -> None:
         if self.awaits_token:
@@ -76,15 +75,27 @@ class Job(Schedulable):
     def note_prefill(self, update: Update, computed: int, logprobs: list[Logprob]) -> None:
         if self.prefilled < computed <= self.prompt_tokens:
             update.prefilled = self.prefilled = computed
-            update.prompt_logprobs, self.unsent_logprobs = self.unsent_logprobs + logprobs, []
+            update.prompt_logprobs = self.unsent_logprobs + logprobs
+            self.unsent_logprobs = []
             self.sequence.unscored = self.sequence.unscored[len(logprobs) :]
 
-    def note_draw(self, update: Update, drawn: Drawn, logprob: Logprob | None) -> Ending | None:
-        self.chain.adapt(drawn.probability)
-        update.token_ids, update.mirostat_mu = [drawn.token_id], self.chain.mu
+    def note_draw(self, update: Update, token_id: int, probability: float, logprob: Logprob | None) -> Ending | None:
+        self.chain.adapt(probability)
+        update.token_ids = [token_id]
+        update.mirostat_mu = self.chain.mu
         update.logprobs = [logprob] if logprob else []
-        update.pieces, ending = self.append(drawn.token_id)
+        update.pieces, ending = self.append(token_id)
         return ending
+
+    def note_ending(self, update: Update, ending: Ending) -> None:
+        held_back, update.ending = self._finish(ending)
+        update.pieces += held_back
+        update.stopped_early = self.stopped_early
+        if self.cached_tokens is not None:
+            update.cached_tokens = min(self.cached_tokens, self.prompt_tokens)
+        wrote_last_allowed_token = update.token_ids and self.completion_tokens == self.max_tokens
+        if wrote_last_allowed_token and not isinstance(ending, JobFailed):
+            update.needs = self.needs_to_go_on
 
     def append(self, token_id: int) -> tuple[list[Piece], Ending | None]:
         """Take a sampled token. Return the pieces that it releases, and the ending if it is the last."""
@@ -98,15 +109,16 @@ class Job(Schedulable):
             role = self.constraint.take(token_id) if self.constraint else "marked"
         except JobFailed as failure:
             return [], failure
-        pieces = self.output.push(token_id, may_stop=self.completion_tokens > self.sampling.min_tokens, role=role)
+        written = self.completion_tokens
+        pieces = self.output.push(token_id, may_stop=written > self.sampling.min_tokens, role=role)
         if self.constraint:
             self.constrained_pieces += pieces
         if self.output.stopped or (self.constraint and self.constraint.is_complete):
             return pieces, "stop"
-        return pieces, "length" if self.completion_tokens >= self.max_tokens else None
+        return pieces, "length" if written >= self.max_tokens else None
 
-    def finish(self, ending: Ending) -> tuple[list[Piece], Ending]:
-        """Release what was held back, which may turn out to hold a stop string or a tool call."""
+    def _finish(self, ending: Ending) -> tuple[list[Piece], Ending]:
+        """Release the text that was held back, which may turn out to hold a stop string or a tool call."""
         pieces = self.output.finish(is_whole=ending == "stop")
         if ending == "length" and self.output.stopped:
             ending = "stop"

@@ -12,9 +12,9 @@ from genq_engine.interface import Room
 from genq_protocol.priorities import LowPriorityShare
 
 FOREMOST = -1  # A rank above every priority, which no other job can be promoted to.
-_DEFERENCE = 4  # Beside a more urgent job, a prompt's chunks are so many times smaller.
-_STEPS_BEFORE_PASSING = 8  # A job that has not fitted for so many steps lets later jobs start before it.
-_MOST_PASSED = 8  # Each such job's prefix is looked up again in every step.
+_PRICE_BESIDE_URGENT = 4  # While a more urgent job runs, a prompt's chunks are divided by this.
+_STEPS_BEFORE_PASSING = 8  # A job that has not fitted for this many steps lets later jobs start before it.
+_MOST_PASSED = 8  # The most jobs that can be passed at once. Each costs a prefix lookup in every step.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,8 +24,8 @@ class Schedulable:
     sequences: list[Sequence]  # The prompt's, then the negative prompt's under guidance.
     rank: int  # Lower runs first.
     arrival: int = 0
-    cached_tokens: int | None = None  # Set when first admitted.
-    blocked_steps: int = 0  # Steps in a row in which it was next, and did not fit.
+    cached_tokens: int | None = None  # How many tokens the prefix cache gave it when it was first admitted.
+    blocked_steps: int = 0  # How many steps in a row it was next to start and did not fit.
 
     @property
     def sequence(self) -> Sequence:
@@ -51,36 +51,41 @@ class Schedulable:
 JobT = TypeVar("JobT", bound=Schedulable)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk(Generic[JobT]):
-    """The next tokens of each of a job's sequences. The chunk that reaches their ends yields a new token."""
+    """The tokens that one step computes for a job."""
 
     job: JobT
-    lengths: list[int]
-    samples: bool
+    lengths: list[int]  # How many, for each of its sequences.
+    samples: bool  # Whether it reaches the end of every sequence, so that the next token can be sampled.
 
     @classmethod
     def of(cls, job: JobT, budget: int) -> "Chunk[JobT]":
-        """The sequences' last tokens go together, since the sampler needs all their logits, and count as one."""
+        """The sampler needs the last logits of all the sequences at once. So their last tokens share a chunk.
+
+        Together, those tokens take only one from the budget.
+        """
         lengths = []
         for sequence in job.sequences:
             lengths.append(min(sequence.pending - 1, budget))
             budget -= lengths[-1]
-        return cls(job, [length + 1 for length in lengths] if budget else lengths, budget > 0)
+        if not budget:
+            return cls(job, lengths, samples=False)
+        return cls(job, [length + 1 for length in lengths], samples=True)
 
 
 class Scheduler(Generic[JobT]):
-    def __init__(self, pool: BlockPool, max_jobs: int, chunk_size: int, max_scored: int, deep: int) -> None:
+    def __init__(self, pool: BlockPool, max_jobs: int, chunk_size: int, max_scored: int, break_even: int) -> None:
         self.pool = pool
         self.max_jobs = max_jobs
         self.chunk_size = chunk_size
-        self.max_scored = max_scored  # Prompt tokens with logits in one step. Each takes a row of the vocabulary.
-        self.deep = deep  # Each so many tokens of context cost a prompt token as much again.
+        self.max_scored = max_scored  # The most prompt tokens that get logits in one step. Each row is large.
+        self.break_even = break_even  # The context length at which attention costs as much as the matrix products.
         self.jobs: list[JobT] = []  # Running and waiting, most urgent first.
         self.preemptions = 0
         self._arrivals = count()
         self._low_priority_share = LowPriorityShare()
-        self._short_prompts_turn = False
+        self._short_prompts_first = False
 
     def keep_place(self) -> int:
         return next(self._arrivals)
@@ -106,14 +111,15 @@ class Scheduler(Generic[JobT]):
             self.pool.mark_written(sequence, length)
 
     def schedule(self) -> list[Chunk[JobT]]:
-        """Never empty while there are jobs, provided that each fits the pool alone."""
+        """The next step's chunks. There is at least one if there are jobs, provided that each fits the pool alone."""
         running = [job for job in self.jobs if job.running]
         self._grow(running)
         prefills = self._plan_prefills(running)
-        return list(({job: Chunk.of(job, 1) for job in running if job.decoding} | prefills).values())
+        decodes = {job: Chunk.of(job, 1) for job in running if job.decoding}
+        return list((decodes | prefills).values())
 
     def room(self, rank: int, arrival: int | None = None) -> Room:
-        """For a job that would be added with this rank and arrival."""
+        """The room for a job that would be added with this rank and arrival."""
         urgency = rank, math.inf if arrival is None else arrival
         ahead = [job for job in self.jobs if _urgency(job) < urgency]
         blocks = self.pool.free if len(ahead) == len(self.jobs) else self.pool.size - len(_blocks_of(ahead))
@@ -126,16 +132,18 @@ class Scheduler(Generic[JobT]):
             if not job.running:
                 prefixes = self._cached_prefixes(job)
                 blocks -= self.pool.cost_to_start(prefixes)
-                prefill -= job.pending - sum(map(len, prefixes.values())) * self.pool.block_size
+                cached_blocks = sum(map(len, prefixes.values()))
+                prefill -= job.pending - cached_blocks * self.pool.block_size
             elif not (job.decoding or self._is_long(job)):
                 prefill -= job.pending
         tokens = blocks * self.pool.block_size
-        if any(map(self._is_long, ahead)):  # Only short prompts could start beside it.
-            tokens, prefill = min(tokens, self.chunk_size), prefill - self.chunk_size
+        if any(map(self._is_long, ahead)):  # Only short prompts could start beside a long one.
+            tokens = min(tokens, self.chunk_size)
+            prefill -= self.chunk_size
         return Room(self.max_jobs - len(ahead), tokens, prefill)
 
     def _grow(self, running: list[JobT]) -> None:
-        """Find a slot for each running job's newest token, at the cost of the least urgent jobs."""
+        """Find a slot for each running job's newest token, and preempt the least urgent jobs if there is none."""
         for job in running:
             for sequence in job.sequences:
                 while job.running and self.pool.cost_to_grow(sequence) > self.pool.free:
@@ -146,16 +154,20 @@ class Scheduler(Generic[JobT]):
     def _plan_prefills(self, running: list[JobT]) -> dict[JobT, Chunk[JobT]]:
         chunks: dict[JobT, Chunk[JobT]] = {}
         being_written: set[PrefixKey] = set()
-        budget, scoring_budget, admitting = self.chunk_size, self.max_scored, True
+        budget = self.chunk_size
+        scoring_budget = self.max_scored
+        admitting = True
         passed = 0
-        new = [job for job in self.jobs if job.cached_tokens is None]
+        never_admitted = [job for job in self.jobs if job.cached_tokens is None]
         for job in self._prefill_order():
             if budget <= 0:
                 break
             scoring = bool(job.sequence.unscored)
-            if job.decoding or not (job.running or admitting) or (scoring and scoring_budget <= 0):
+            if job.decoding or (scoring and scoring_budget <= 0):
                 continue
             if not job.running:
+                if not admitting:
+                    continue
                 prefixes = self._cached_prefixes(job)
                 if not being_written.isdisjoint(self._next_reusable_keys(prefixes)):
                     continue  # A step from now, another job will have computed more of this prompt.
@@ -168,19 +180,24 @@ class Scheduler(Generic[JobT]):
                     continue
             price = self._token_price(job, running)
             affordable = max(1, budget // price)
-            chunk = chunks[job] = Chunk.of(job, min(affordable, scoring_budget) if scoring else affordable)
-            being_written.update(self.pool.key(s, s.blocks, s.shared_blocks) for s in job.sequences)
+            if scoring:
+                affordable = min(affordable, scoring_budget)
+            chunk = chunks[job] = Chunk.of(job, affordable)
+            for sequence in job.sequences:
+                being_written.add(self.pool.key(sequence, sequence.blocks, sequence.shared_blocks))
             budget -= price * sum(chunk.lengths)
-            scoring_budget -= chunk.lengths[0] if scoring else 0
-        for job in new:  # Only now: a promoted job could preempt one that already has a chunk.
+            if scoring:
+                scoring_budget -= chunk.lengths[0]
+        # Promotion comes last, or a promoted job could preempt one that already has a chunk.
+        for job in never_admitted:
             if job.running:
                 self._promote_overtaken(job)
         return {job: chunk for job, chunk in chunks.items() if job.running}
 
     def _prefill_order(self) -> list[JobT]:
         """In every other step, a long prompt lets short ones of its rank go first."""
-        self._short_prompts_turn ^= True
-        if not self._short_prompts_turn or not any(map(self._is_long, self.jobs)):
+        self._short_prompts_first = not self._short_prompts_first
+        if not self._short_prompts_first or not any(map(self._is_long, self.jobs)):
             return list(self.jobs)
         return sorted(self.jobs, key=lambda job: (job.rank, job.pending > self.chunk_size))
 
@@ -188,11 +205,12 @@ class Scheduler(Generic[JobT]):
         return job.running and job.pending > 2 * self.chunk_size
 
     def _token_price(self, job: JobT, running: list[JobT]) -> int:
-        """The budget that each of a prompt's tokens takes. Dearer tokens keep the step short for other jobs."""
+        """How much of the budget each of a prompt's tokens takes. A higher price keeps steps short for other jobs."""
         if len(running) == 1:
             return 1
-        by_depth = 1 << (1 + job.sequence.computed // self.deep).bit_length() - 1
-        return by_depth * (_DEFERENCE if running[0].rank < job.rank else 1)
+        relative_cost = 1 + job.sequence.computed // self.break_even
+        price = 1 << (relative_cost.bit_length() - 1)  # Rounded down to a power of two.
+        return price * _PRICE_BESIDE_URGENT if running[0].rank < job.rank else price
 
     def _cached_prefixes(self, job: JobT) -> Prefixes:
         return {sequence: self.pool.cached_prefix(sequence) for sequence in job.sequences}
@@ -223,10 +241,12 @@ class Scheduler(Generic[JobT]):
         return len(running) < self.max_jobs and needed <= self.pool.free
 
     def _would_fit_beside(self, prefixes: Prefixes, staying: list[JobT]) -> bool:
-        """`_fits`, if every other job were preempted."""
+        """Whether the job would fit if every job but those in `staying` were preempted."""
         held = _blocks_of(staying)
-        needed = sum(self.pool.blocks_for(s) - len(held.intersection(prefix)) for s, prefix in prefixes.items())
-        return len(staying) < self.max_jobs and len(held) + needed + _spare_blocks(staying) <= self.pool.size
+        needed = len(held) + _spare_blocks(staying)
+        for sequence, prefix in prefixes.items():
+            needed += self.pool.blocks_for(sequence) - len(held.intersection(prefix))
+        return len(staying) < self.max_jobs and needed <= self.pool.size
 
     def _preempt_last(self, running: list[JobT]) -> None:
         self.release(running.pop())
@@ -249,7 +269,7 @@ def _blocks_of(jobs: list[JobT]) -> set[int]:
 
 
 def _spare_blocks(jobs: list[JobT]) -> int:
-    """One for each sequence to grow into, so that a newcomer is not preempted straight away."""
+    """One block for each sequence to grow into, so that a newcomer is not preempted straight away."""
     return sum(len(job.sequences) for job in jobs)
 
 

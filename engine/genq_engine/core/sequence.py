@@ -30,12 +30,15 @@ class Sequence:
 
     @property
     def reusable(self) -> int:
-        """Leading tokens that may come from the cache, which holds no logits."""
+        """How many leading tokens may come from the prefix cache. A token whose logits are needed cannot."""
         return self.unscored.start if self.unscored else len(self.token_ids) - 1
 
     def scored_by(self, length: int) -> list[int]:
-        """The tokens that computing the next `length` would score."""
-        first, end = max(self.unscored.start, self.computed), min(self.unscored.stop, self.computed + length)
+        """The prompt tokens that get log-probabilities when the next `length` tokens are computed."""
+        if not self.unscored:
+            return []
+        first = max(self.unscored.start, self.computed)
+        end = min(self.unscored.stop, self.computed + length)
         return self.token_ids[first + 1 : end + 1]
 
     def images_within(self, start: int, end: int) -> tuple[ImageSpan, ...]:

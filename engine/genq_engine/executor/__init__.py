@@ -1,1 +1,1 @@
-"""Runs a step's plan on the device."""
+"""Turns a step's plan into its result, on the device."""

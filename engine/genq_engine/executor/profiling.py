@@ -1,14 +1,14 @@
-"""Finds how much of a card's memory the worst step takes, so that the KV cache can have the rest."""
+"""Finds how much of a GPU's memory the worst step takes, so that the KV cache can have the rest."""
 
 import gc
+import math
 from collections.abc import Callable
 
 import torch
 from PIL import Image
 
-from genq_engine.executor.hardware import Sizes, free_memory, in_gib
-from genq_engine.executor.runner import Runner
-from genq_engine.executor.turn import Work
+from genq_engine.executor.hardware import StepSizes, free_memory, in_gib
+from genq_engine.executor.model_executor import ModelExecutor
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import Batch, Span
 from genq_engine.models.checkpoint import Checkpoint
@@ -24,10 +24,10 @@ from genq_protocol import ModelError
 _LARGE_IMAGE = (4096, 4096)
 
 
-def working_memory(decoder: Decoder, kernels: Kernels, checkpoint: Checkpoint, sizes: Sizes) -> int:
-    """In bytes. An image may be encoded during a step, so the two add up."""
+def working_memory(decoder: Decoder, kernels: Kernels, checkpoint: Checkpoint, sizes: StepSizes) -> int:
+    """The bytes for the worst step plus those for a large image, since an image may be encoded during a step."""
     device, images = kernels.device, checkpoint.images
-    if device.type != "cuda":  # A host's cache takes only a small share of its memory.
+    if device.type != "cuda":  # On a CPU, the KV cache leaves most of the memory free anyway.
         return 0
     free = free_memory(device)
     try:
@@ -41,29 +41,45 @@ def working_memory(decoder: Decoder, kernels: Kernels, checkpoint: Checkpoint, s
 
 
 @torch.inference_mode()
-def run_worst_step(decoder: Decoder, kernels: Kernels, checkpoint: Checkpoint, sizes: Sizes) -> Runner:
-    """A full chunk of scored prompts, beside a full batch of guided jobs with log-probabilities and every filter.
+def run_worst_step(decoder: Decoder, kernels: Kernels, checkpoint: Checkpoint, sizes: StepSizes) -> ModelExecutor:
+    """Run a full chunk of scored prompts, beside a full batch of guided jobs with log-probabilities and every filter.
 
-    The cache is a single block, which every token shares. The runner is returned since it holds the graphs.
+    The KV cache is a single block, which every token shares. The executor is returned to keep its graphs in memory.
     """
-    vocabulary, context, jobs = checkpoint.vocabulary, checkpoint.max_context, sizes.max_jobs
-    runner, table = Runner(decoder, kernels, 1, vocabulary, jobs), [0] * -(-context // kernels.block_size)
-    spans, scored = [Span([0], 0, [0], 1)] * 2 * jobs, min(sizes.max_scored, sizes.chunk_size)
-    for first in range(0, sizes.chunk_size, context):
-        length = min(context, sizes.chunk_size - first)
-        spans.append(Span([0] * length, context - length, table, min(length, max(scored - first, 0))))
-    logits = runner.forward(Work(Batch.pack(spans, kernels.block_size, kernels.device), []))
+    vocabulary = checkpoint.vocabulary
+    jobs = sizes.max_jobs
+    scored = min(sizes.max_scored, sizes.chunk_size)
+    executor = ModelExecutor(decoder, kernels, 1, vocabulary, jobs)
 
-    scorer, token_ids = Scorer(kernels, vocabulary), logits.new_zeros(len(logits), dtype=torch.int64)
+    decoding = [Span([0], start=0, blocks=[0], logits=1)] * 2 * jobs  # A guided job has two sequences.
+    prompts = _prompt_spans(sizes.chunk_size, scored, checkpoint.max_context, kernels.block_size)
+    logits = executor.run(Batch.pack(decoding + prompts, kernels.block_size, kernels.device))
+
+    scorer = Scorer(kernels, vocabulary)
+    token_ids = logits.new_zeros(len(logits), dtype=torch.int64)
     scorer.measure(logits[-scored:], token_ids[:scored], 1)
-    raw, own, negative = logits[:jobs].clone(), logits[:jobs].float(), logits[jobs : 2 * jobs].float()
-    knobs = RowSettings(
+
+    raw = logits[:jobs].clone()
+    own = logits[:jobs].float()
+    negative = logits[jobs : 2 * jobs].float()
+    every_filter = RowSettings(
         top_n_sigma=9, top_k=vocabulary.size - 1, typical_p=0.5, top_p=0.5, xtc_threshold=0.1, dynatemp_range=1
     )
-    row = Row(knobs, ~bits_of([0], vocabulary.size))
+    row = Row(every_filter, ~bits_of([0], vocabulary.size))
     Sampler(kernels).draw(guide(own.clone(), negative, [2.0] * jobs), [row] * jobs)
     scorer.measure(raw, token_ids[:jobs], 1)
-    return runner
+    return executor
+
+
+def _prompt_spans(tokens: int, scored: int, context: int, block_size: int) -> list[Span]:
+    """Spans that each end at the end of the context. They have `tokens` tokens in all, and `scored` rows of logits."""
+    blocks = [0] * math.ceil(context / block_size)
+    spans = []
+    for first in range(0, tokens, context):
+        length = min(context, tokens - first)
+        logit_rows = min(length, max(scored - first, 0))
+        spans.append(Span([0] * length, context - length, blocks, logit_rows))
+    return spans
 
 
 @torch.inference_mode()
@@ -72,7 +88,7 @@ def encode_large_image(tower: Tower) -> list[torch.Tensor]:
 
 
 def _taken_by(work: Callable[[], object], device: torch.device) -> int:
-    """torch keeps what it frees, so what the card lacks afterwards is the peak, with all that lies outside torch."""
+    """torch keeps the memory that it frees, so the drop in free memory is the peak. It counts other libraries too."""
     before = free_memory(device)
     held = work()
     torch.cuda.synchronize(device)
