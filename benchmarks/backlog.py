@@ -40,14 +40,14 @@ def stopwatch() -> Iterator[list[float]]:
 
 
 def longest_script_ms(redis: Redis) -> float:
-    """Since it was last asked. Redis serves nobody else meanwhile."""
+    """The longest script since the last call of this. Redis serves nobody else while a script runs."""
     longest = max((entry["duration"] for entry in redis.slowlog_get(10**6)), default=0)
     redis.slowlog_reset()
     return longest / 1000
 
 
 async def claim_seconds(url: str) -> float:
-    """For one job, with the calls that a worker makes and nothing else."""
+    """The time to claim one job, making a worker's calls and doing none of its other work."""
     offer = {"queue": layout.queue_name(MODEL, "normal"), "jobs": 16, "with_images": 0}
     offer |= {"cache_tokens": 10**6, "prefill_tokens": 10**6}
     worker = {"worker": "idle", "lease": 10**7, "slots": 10**6, "suspect_at": 2, "fingerprint": ""}
@@ -56,7 +56,8 @@ async def claim_seconds(url: str) -> float:
     async with AsyncClient(url) as client:
         with stopwatch() as seconds:
             while claimed < SAMPLE:
-                claimed += len((await client.store.run("claim", offers=[offer], execution="idle-1", **worker))[1])
+                _, claims, _ = await client.store.run("claim", offers=[offer], execution="idle-1", **worker)
+                claimed += len(claims)
     return seconds[0] / claimed
 
 

@@ -20,16 +20,16 @@ class EngineSettings(Input):
     dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
         default=None, description="float32, bfloat16 or float16. Default: to suit the device."
     )
-    threads: int | None = Field(default=None, ge=1, description="CPU threads. Default: one for each core.")
-    max_jobs: int | None = Field(default=None, ge=1, description="Jobs at once. Default: 64 on a CPU, 256 on a GPU.")
+    threads: int | None = Field(default=None, gt=0, description="CPU threads. Default: one for each core.")
+    max_jobs: int | None = Field(default=None, gt=0, description="Jobs at once. Default: 64 on a CPU, 256 on a GPU.")
     max_context: int | None = Field(
         default=None, ge=2, description="Tokens in a prompt and its answer. Default: the model's."
     )
     chunk_size: int | None = Field(
-        default=None, ge=1, description="Prompt tokens a step. Default: 256 on a CPU, 2048 on a GPU."
+        default=None, gt=0, description="Prompt tokens a step. Default: 256 on a CPU, 2048 on a GPU."
     )
     kv_cache_tokens: int | None = Field(
-        default=None, ge=1, description="The KV cache's size. Default: from free memory."
+        default=None, gt=0, description="The KV cache's size. Default: from free memory."
     )
     speculation: bool = Field(default=True, description="Guess ahead where a job repeats its text.")
     cuda_graphs: bool = Field(default=True, description="On a GPU, replay small steps from graphs.")

@@ -59,10 +59,11 @@ def make_requests(rng, count):
 def undisturbed(checkpoint, requests):
     threads = torch.get_num_threads()
     engine, outcomes = load(checkpoint, kv_cache_tokens=2**15, threads=1), {}
-    engine.scheduler.pool.audit = lambda _sequences: None  # It would take most of the time.
     for first in range(0, len(requests), 64):
         for request in requests[first : first + 64]:
             engine.add(engine.prepare(request.job_id, request))
+        while engine.busy:  # `drain` would audit the cache after each step, which takes most of the time.
+            engine.step()
         outcomes |= drain(engine)
     torch.set_num_threads(threads)
     return outcomes

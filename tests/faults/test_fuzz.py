@@ -5,6 +5,7 @@ import json
 import math
 import random
 import zlib
+from collections import Counter
 
 import pytest
 
@@ -15,7 +16,7 @@ from genq_protocol import limits
 from genq_protocol.events import parse_event
 from genq_protocol.store import records
 from tests.support.chats import STYLES, TOOLS
-from tests.support.engines import Outcome, drain, load, user
+from tests.support.engines import Outcome, audit, load, user
 
 ODD = [None, True, False, 0, -1, 1, 2, 258, 999, 2**31, 2**70, 0.5, 1e-320, 1e308, -1e308, math.nan, math.inf]
 ODD += ["", " ", "\0", "\ud800", "<think>", "{", "é" * 50, [], [[]], [0], ["a"], {}, {"type": {}}, {"$ref": "#"}]
@@ -60,22 +61,39 @@ def scratched(rng, data):
     return data if rng.random() < 0.9 else data[:place] + rng.randbytes(rng.randrange(3)) + data[place + 1 :]
 
 
+def run_briefly(engine, most_tokens):
+    """Returns how each job ends, when those that reach `most_tokens` are ended for their length."""
+    written, endings = Counter(), {}
+    while engine.busy:
+        engine.step()
+        audit(engine)
+        while updates := engine.take_updates():
+            for update in updates:
+                assert update.job_id not in endings, "an update followed the ending"
+                written[update.job_id] += len(update.token_ids)
+                if update.ending:
+                    endings[update.job_id] = update.ending
+                elif written[update.job_id] >= most_tokens:
+                    engine.cancel(update.job_id, "length")
+    assert engine.stats().cache_use == 0
+    return endings.values()
+
+
 def test_a_request_is_refused_or_runs_and_can_be_logged(chat_models):
     rng, engine, endings = random.Random(0), load(chat_models("qwen3")), []
     for number in range(2500):
         data = b'["genq.generate", null, [], %s]' % damaged(rng, rng.choice(REQUESTS))
         try:
             request = records.read_request(scratched(rng, zlib.compress(data)))
-            engine.add(engine.prepare(str(number), request))
+            job = engine.prepare(str(number), request)
         except JobFailed as failure:
             endings.append(failure.code)
             failure.message.encode()
             continue
-        job = engine.jobs[str(number)]
-        job.max_tokens = min(job.max_tokens, 4)
+        engine.add(job)
         started = Started(seq=1, elapsed=0, worker="a", attempt=1, sampling=job.sampling, prompt_tokens=1)
         assert parse_event(started.model_dump_json(exclude_none=True).encode()).sampling == job.sampling
-    endings += [outcome.ending for outcome in drain(engine).values()]
+    endings += run_briefly(engine, most_tokens=4)
     assert {"invalid_request", "invalid_constraint", "length"} <= set(endings)
 
 

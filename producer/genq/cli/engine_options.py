@@ -44,12 +44,21 @@ def takes_engine_settings(without: Collection[str] = ()) -> Callable[[Command], 
 
 
 def _parameter(name: str, field: FieldInfo) -> Parameter:
-    kind, *_none = get_args(field.annotation) or [field.annotation]
+    forms = get_args(field.annotation)  # Such as (int, None).
+    kind: Any = forms[0] if forms else field.annotation
     if get_origin(kind) is Literal:  # `EngineSettings` checks the choice.
         kind = str
-    minimum = next((limit.ge for limit in field.metadata if hasattr(limit, "ge")), None)
     declare = switch if kind is bool else setting
     panel = None if name in _OUTSIDE_PANEL else _PANEL
-    option = declare(name, field.description or "", min=minimum, rich_help_panel=panel)
+    option = declare(name, field.description or "", min=_minimum(field), rich_help_panel=panel)
     annotation: Any = Annotated[kind | None, option]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+def _minimum(field: FieldInfo) -> int | None:
+    for limit in field.metadata:
+        if hasattr(limit, "ge"):
+            return int(limit.ge)
+        if hasattr(limit, "gt"):
+            return int(limit.gt) + 1
+    return None

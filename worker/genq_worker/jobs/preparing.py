@@ -1,4 +1,4 @@
-"""Turns claims into the engine's jobs, off the event loop and so that a slow one holds up no other."""
+"""Has the engine prepare claimed jobs. It works on threads, and a job that is slow to prepare holds up no other."""
 
 import asyncio
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Preparer:
         self._for_slow = ThreadPoolExecutor(4, "genq-prepare-slow")  # Grammars and huge prompts.
 
     async def prepare_quick(self, claimed: list[Assignment]) -> list[Outcome | None]:
-        """None for each job that needs `prepare_slow`."""
+        """Returns each job's outcome, or None for a job that needs `prepare_slow`."""
         return await _on(self._for_quick, lambda: [self._guarded(self._if_quick, each) for each in claimed])
 
     async def fetch(self, assignment: Assignment) -> None:
@@ -82,7 +82,7 @@ class Preparer:
                 return work(assignment)
         except JobFailed as failure:
             return failure
-        except Exception as error:  # One job must not take the worker down. The message may quote its prompt.
+        except Exception as error:  # One job must not stop the worker. The message may quote a prompt: never log it.
             if self._engine.is_device_error(error):
                 raise
             self._log.error("job_broke", job_id=assignment.id, error=type(error).__name__)

@@ -1,7 +1,7 @@
 """What a worker remembers of a job's log: enough to resume the job, and to write its result.
 
-Log-probabilities can run to millions of objects. Serialising them all at the end, or only letting the garbage collector
-walk them, would stall the loop that renews leases. So each event's share is kept as JSON from the start.
+Log-probabilities can run to millions of objects. Serialising them all at the end would stall the loop that renews
+leases, and so would the garbage collector's passes over them. So each event's are kept as JSON from the start.
 """
 
 from pydantic import TypeAdapter
@@ -67,6 +67,7 @@ class Transcript:
         pieces = self._logprobs | {"logprobs": self._logprobs["logprobs"] + last_entries}
         wanted = {field for field in pieces if getattr(result, field) is not None}
         fits = sum(len(piece) for field in wanted for piece in pieces[field]) <= _MOST_LOGPROB_BYTES
+        # The rest of the result is serialised as usual, and the stored JSON is spliced in before its closing brace.
         parts = [result.model_dump_json(exclude=wanted).encode().removesuffix(b"}")]
         for field in sorted(wanted):
             parts.append(f',"{field}":'.encode())

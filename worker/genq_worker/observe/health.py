@@ -1,4 +1,4 @@
-"""Whether a worker is alive, and whether it takes jobs. Asked from other threads, and free until it is."""
+"""Whether a worker is alive, and whether it takes jobs. Other threads ask, and it costs nothing until they do."""
 
 import asyncio
 import threading

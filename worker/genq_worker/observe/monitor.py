@@ -29,9 +29,9 @@ class Monitor:
     def collect(self) -> Iterator[Metric]:
         yield self._gauge("ready", "1 while /readyz passes.", not self.why_unready())
         if self.worker:
-            yield from self._measures(self.worker)
+            yield from self._worker_metrics(self.worker)
 
-    def _measures(self, worker: "Worker") -> Iterator[Metric]:
+    def _worker_metrics(self, worker: "Worker") -> Iterator[Metric]:
         meter, stats = worker.meter, worker.engine.stats()
         yield self._gauge("running_jobs", "Jobs that it holds.", len(worker.active_jobs))
         yield self._gauge("kv_cache_use_ratio", "The share of KV blocks that running jobs hold.", meter.cache_use)

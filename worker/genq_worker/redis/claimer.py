@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import cycle
+from typing import Any
 
 from genq_engine.interface import Backend
 from genq_protocol import PRIORITIES, Priority
@@ -40,7 +41,7 @@ class Claimer:
     async def run(self) -> None:
         share = self._low_priority_share
         while not self._stopping:
-            # This gets less urgent jobs off their queues. The scheduler sees that they then advance.
+            # Now and then a less urgent job is claimed first. The scheduler then gives it a share of the steps.
             if share.is_due and self._active_jobs.room(self._next_lower).is_open:
                 await self._claim([self._next_lower], most=1)
                 self._next_lower = next(self._lower_priorities)
@@ -53,16 +54,7 @@ class Claimer:
     async def _claim(self, priorities: Sequence[Priority], most: int) -> tuple[int, bool]:
         """Returns how many jobs were claimed, and whether it is worth asking again in a moment."""
         settings = self._settings
-        offers = []
-        for priority in priorities:
-            room = self._active_jobs.room(priority)
-            if not room.is_open:
-                break
-            offer = room._asdict() | self._searches[priority].offer(self._active_jobs.promised_tokens(priority))
-            offer["queue"] = layout.queue_name(settings.model, priority)
-            offer["jobs"] = min(room.jobs, most)
-            offer["with_images"] = self._active_jobs.room_for_images(priority)
-            offers.append(offer)
+        offers = self._offers(priorities, most)
         if not offers:
             return 0, False
         execution = f"{settings.name}-{self._active_jobs.claims_made + 1}"
@@ -86,6 +78,20 @@ class Claimer:
         if assignments:
             await self._active_jobs.admit(assignments)
         return len(claims), bool(ask_again)
+
+    def _offers(self, priorities: Sequence[Priority], most: int) -> list[dict[str, Any]]:
+        """Each priority's queue and the room for its jobs, down to the first priority that has no room."""
+        offers = []
+        for priority in priorities:
+            room = self._active_jobs.room(priority)
+            if not room.is_open:
+                break
+            offer = room._asdict() | self._searches[priority].offer(self._active_jobs.promised_tokens(priority))
+            offer["queue"] = layout.queue_name(self._settings.model, priority)
+            offer["jobs"] = min(room.jobs, most)
+            offer["with_images"] = self._active_jobs.room_for_images(priority)
+            offers.append(offer)
+        return offers
 
     def _place_kept_for(self, claim: Claim) -> int | None:
         _model, priority = layout.parse_queue_name(claim.queue.decode())

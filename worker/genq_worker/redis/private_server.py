@@ -16,7 +16,7 @@ from genq_protocol import RedisUnavailable
 from genq_protocol.store import Endpoint
 
 _START_TIMEOUT = 10
-# The shell stops the server at a line of input or the end of it, which comes however this process ends.
+# The shell stops the server when it reads a line or its input closes. The input closes however this process ends.
 _SUPERVISOR = '"$@" & read -r _; kill $!; wait; rm -f redis.log redis.sock; rmdir "$PWD"'
 
 
@@ -46,7 +46,7 @@ def run_server(program: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="genq-") as folder:
         socket, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
         options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--logfile", str(log)]
-        # Its own session keeps Ctrl-C from stopping it before the worker has stopped.
+        # The server has a session of its own, so that Ctrl-C does not stop it before the worker has stopped.
         supervisor = subprocess.Popen(
             ["/bin/sh", "-c", _SUPERVISOR, "sh", program, *options],
             stdin=subprocess.PIPE,

@@ -6,17 +6,17 @@ from typing import Any
 from genq_engine.interface import Backend
 from genq_protocol import Priority
 
-# While jobs are finishing briskly, the next in line soon fits, and the order of the queue is kept.
+# While jobs are finishing quickly, the next in line soon fits, so a short wait keeps the order of the queue.
 _BLOCKED_SECONDS_BEFORE_PASSING = 0.5
-# A job that was passed over may become one to take, so the search starts again. A longer search, less often.
+# A job that was passed over may be claimable later, so the search restarts. A longer search restarts less often.
 _ENTRIES_RECHECKED_PER_SECOND = 1000
 
 
 class QueueSearch:
     """The first job that is too large for the worker's free room is *blocked*, and smaller jobs may pass it.
 
-    It cannot starve, because the engine keeps its place. It is claimed once the jobs that were running before it leave
-    enough room, and then those that passed it give way.
+    The blocked job cannot starve, because the engine keeps its place. It is claimed once the jobs that were running
+    before it leave enough room, and then the jobs that passed it are preempted.
     """
 
     def __init__(self, engine: Backend, priority: Priority) -> None:
@@ -29,7 +29,7 @@ class QueueSearch:
         self._search_began = 0.0
 
     def offer(self, promised_tokens: int) -> dict[str, Any]:
-        """Its part of an offer to the claim script. `promised_tokens` are kept for jobs not yet in the engine."""
+        """The search's part of an offer to claim.lua. `promised_tokens` are kept for jobs not yet in the engine."""
         now = time.monotonic()
         offer: dict[str, Any] = {}
         if self._blocked_since is not None:

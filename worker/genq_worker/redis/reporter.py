@@ -1,4 +1,4 @@
-"""After a step, and on a timer: one round trip that publishes events and reads the cancel keys."""
+"""Reports on all of a worker's jobs, after a step and on a timer. One call logs events and checks for cancels."""
 
 import asyncio
 
@@ -13,7 +13,8 @@ from genq_worker.redis.transfers import Uploader
 from genq_worker.runtime.stepper import Stepper
 from genq_worker.settings import WorkerSettings
 
-_POLL_INTERVAL = 0.1  # During a long step, finds a cancel key that was not announced, and tokens left unreported.
+# During a long step, polling finds a cancel that was not announced, and sends tokens that were left unreported.
+_POLL_INTERVAL = 0.1
 
 
 class Reporter:

@@ -77,9 +77,10 @@ class Stepper:
                 self._has_work.clear()
 
     def _pass_on(self, loop: asyncio.AbstractEventLoop, collect: Callback, report: Callback) -> None:
-        now, milestone = time.monotonic(), self._engine.has_milestone
+        now = time.monotonic()
+        milestone = self._engine.has_milestone
         if now >= self._report_due or (milestone and self._engine.stats().jobs <= _FEW_JOBS):
             self._report_due = now + REPORT_INTERVAL
             loop.call_soon_threadsafe(report)
-        elif milestone:  # It may have made room.
+        elif milestone:  # A job has ended or prefilled, which may have made room for a claim.
             loop.call_soon_threadsafe(collect)

@@ -1,4 +1,4 @@
-"""Runs torch work that is not a step on a thread that then ends.
+"""Runs torch work other than a step on a thread that ends with the work.
 
 A thread that has run a parallel operation keeps its team of OpenMP threads for as long as it lives. With more of those
 than cores, GNU OpenMP stops spinning between kernels, and every kernel of every step waits for a thread to wake.

@@ -1,4 +1,4 @@
-"""Notices work on another thread that has stopped moving. Its leases would otherwise be renewed for ever."""
+"""Notices work on another thread that has stopped moving. Otherwise the jobs' leases would be renewed for ever."""
 
 import threading
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from genq_protocol import GenqError
 from genq_protocol.store.wakeup import Wakeup
 
-_TICKS = 20
+_TICKS = 20  # In one timeout.
 
 
 class WorkerStuck(GenqError):
