@@ -55,7 +55,7 @@ def test_live_late_and_returning_readers_all_get_the_whole_stream(client, endpoi
 
 
 def test_tokens_go_out_over_pub_sub(client, fleet, monkeypatch):
-    monkeypatch.setattr("genq.following._POLL_INTERVAL", 10_000)
+    monkeypatch.setattr("genq.following.waiting._POLL_INTERVAL", 10_000)
     worker = fleet.start(writes="abcdef", gated=True)
     text = client.submit("Hi").text(idle_timeout=10_000)
     for letter in "abcdef":
@@ -74,7 +74,7 @@ def test_leaving_a_stream_cancels_nothing_and_unsubscribes(client, fleet, redis)
 
 
 def test_a_stalled_reader_catches_up_from_the_log(client, fleet, monkeypatch):
-    monkeypatch.setattr("genq.following._MOST_UNREAD", 2)
+    monkeypatch.setattr("genq.following.cursor._MOST_UNREAD", 2)
     worker = fleet.start(writes="abcdefgh", gated=True)
     job = client.submit("Hi")
     worker.gate.allow(1)
@@ -112,7 +112,7 @@ def test_a_reader_is_told_when_the_log_no_longer_holds_what_it_read(client, flee
 
 
 def test_a_reader_that_missed_a_retry_does_not_splice_two_texts(client, fleet, monkeypatch):
-    monkeypatch.setattr("genq.following._MOST_UNREAD", 0)
+    monkeypatch.setattr("genq.following.cursor._MOST_UNREAD", 0)
     worker = fleet.start(writes="abcdef", gated=True)
     job = client.submit("Hi")
     text = job.text()
