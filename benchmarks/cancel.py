@@ -23,7 +23,7 @@ COMMON_PREFIX = 5_000
 async def measure_cancels(redis_url: str, model: str, seed: int, tries: int) -> dict[str, list[float]]:
     """Returns the seconds that each try took, by situation."""
     async with AsyncClient(redis_url, model=model) as client:
-        timer = _CancelTimer(client, random.Random(f"{seed} cancel"))
+        timer = CancelTimer(client, random.Random(f"{seed} cancel"))
         try:
             return {
                 "decode, alone": await timer.in_decode(tries, others=0),
@@ -34,7 +34,7 @@ async def measure_cancels(redis_url: str, model: str, seed: int, tries: int) -> 
             await client.delete_group(timer.group)
 
 
-class _CancelTimer:
+class CancelTimer:
     def __init__(self, client: AsyncClient, rng: random.Random) -> None:
         self.group = f"benchmark-{uuid4().hex}"
         self._client = client

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import workloads
-from benchmarks.cancel import _CancelTimer
+from benchmarks.cancel import CancelTimer
 from benchmarks.errors import BenchmarkError
 from benchmarks.fleet import local_redis, local_worker
 from benchmarks.gpu.plan import Plan
@@ -82,7 +82,7 @@ def time_worker(plan: Plan, model: str) -> ThroughRedis:
 
 async def _time_cancels(plan: Plan, url: str, model: str) -> list[float]:
     async with AsyncClient(url, model=model) as client:
-        return await _CancelTimer(client, random.Random("cancel")).in_decode(plan.cancel_tries, others=plan.jobs - 1)
+        return await CancelTimer(client, random.Random("cancel")).in_decode(plan.cancel_tries, others=plan.jobs - 1)
 
 
 def time_transformers(plan: Plan, folder: str, patience: float) -> float | None:

@@ -16,11 +16,11 @@ from genq_engine.executor.hardware import (
 )
 from genq_engine.executor.model_executor import ModelExecutor
 from genq_engine.executor.profiling import working_memory
+from genq_engine.frontend.loading.failures import explained
 from genq_engine.kernels import choose_kernels
 from genq_engine.kernels.batch import StepLimits
 from genq_engine.models.checkpoint import Checkpoint, load_checkpoint
 from genq_engine.models.decoder import build_decoder
-from genq_engine.models.failures import explained
 from genq_engine.settings import EngineSettings
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar, Unpack
 
-from genq import following, green_threads
+from genq import following
 from genq.async_client import AsyncClient, AsyncJob, find_endpoint, text_of
-from genq.loop_thread import LoopThread
 from genq.operations.submitting import RequestFields
+from genq.threads import green_threads
+from genq.threads.loop_thread import LoopThread
 from genq_protocol import Event, QueueInfo, Request, Result, Status, WorkerInfo
 from genq_protocol.store import Endpoint
 

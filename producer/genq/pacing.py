@@ -11,7 +11,7 @@ SLICE_BYTES = 2**16  # This much JSON takes a few milliseconds to read or write.
 _locks = WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
 
-async def take_turn() -> None:
+async def wait_for_next_slice() -> None:
     """Call this before each slice of work. Each iteration of the loop then runs one slice at most, over all tasks."""
     async with _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(0)

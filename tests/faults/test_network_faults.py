@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from genq import Client, RedisUnavailable
-from genq.exporter import Exporter
+from genq.observe.exporter import Exporter
 from genq_protocol.errors import RedisRefused
 from genq_protocol.store import Endpoint, Store, scripts
 from tests.support.engines import PATIENCE

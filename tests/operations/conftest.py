@@ -2,7 +2,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from genq.monitoring import MonitoringServer
+from genq.observe.monitoring import MonitoringServer
 from genq_protocol.store import Endpoint
 from genq_worker.observe.monitor import Monitor
 from tests.support.engines import PATIENCE

@@ -15,7 +15,7 @@ import yaml
 from redis import AuthenticationError, Redis
 
 from genq import Client
-from genq.exporter import Exporter
+from genq.observe.exporter import Exporter
 from genq_protocol.store import Endpoint, layout
 from genq_worker.redis.checks import check_redis
 from genq_worker.service import HAND_BACK_TIMEOUT

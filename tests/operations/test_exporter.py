@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from genq import Request
-from genq.exporter import MOST_MODELS, Exporter
+from genq.observe.exporter import MOST_MODELS, Exporter
 from genq_protocol.store import layout
 from tests.support.engines import PATIENCE, load
 from tests.support.fleet import MODEL, eventually

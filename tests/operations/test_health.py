@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from genq.monitoring import MonitoringServer
+from genq.observe.monitoring import MonitoringServer
 from genq_protocol import GenqError
 from genq_worker.commands import worker as command
 from genq_worker.embedded import in_background

@@ -9,8 +9,8 @@ import pytest
 
 from genq import AsyncClient, JobConflict, JobFailed, JobNotFound, Result
 from genq.following import read_so_far
-from genq.pacing import SLICE_BYTES, take_turn
-from genq.parsing import parse_gently
+from genq.following.parsing import parse_gently
+from genq.pacing import SLICE_BYTES, wait_for_next_slice
 from genq_protocol import Logprob
 from genq_protocol.events import parse_event
 from genq_protocol.logprobs import TopLogprob
@@ -140,7 +140,7 @@ async def test_the_loop_runs_one_slice_in_a_round_however_many_tasks_have_some()
 
     async def work():
         for _ in range(3):
-            await take_turn()
+            await wait_for_next_slice()
             slices.append(rounds)
 
     working, rounds = asyncio.gather(*(work() for _ in range(20))), 0

@@ -8,7 +8,7 @@ from dataclasses import replace
 from redis import ConnectionError as RedisConnectionError
 from redis.asyncio import Redis
 
-from genq.loop_thread import LoopThread
+from genq.threads.loop_thread import LoopThread
 from genq_protocol.store import Store, layout
 from genq_worker.embedded import in_background
 from genq_worker.observe.logs import make_logger

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from genq.loop_thread import LoopThread
+from genq.threads.loop_thread import LoopThread
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from redis import Redis, RedisError, exceptions
 
-from genq.loop_thread import LoopThread
+from genq.threads.loop_thread import LoopThread
 from tests.support.fleet import eventually
 from tests.support.proxy import Proxy
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from genq import Client
-from genq.loop_thread import LoopThread
+from genq.threads.loop_thread import LoopThread
 from genq_worker.observe.logs import make_logger
 from genq_worker.redis.private_server import private_redis
 from genq_worker.runtime.loading import load_engine

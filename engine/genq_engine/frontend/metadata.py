@@ -8,11 +8,11 @@ from transformers import ProcessorMixin
 
 from genq_engine.frontend.chat.template import ChatTemplate
 from genq_engine.frontend.loading.config import find_config, load_config, load_generation_config, takes_images
+from genq_engine.frontend.loading.failures import explained
 from genq_engine.frontend.loading.files import ModelFiles
 from genq_engine.frontend.loading.tokenizer import load_tokenizer
 from genq_engine.frontend.replies.formats import ReplyFormat, find_format
 from genq_engine.frontend.text.vocabulary import Vocabulary
-from genq_engine.models.failures import explained
 from genq_engine.sampling.generation_config import GenerationRules, read_generation_config
 from genq_protocol import Sampling
 

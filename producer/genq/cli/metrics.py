@@ -23,8 +23,8 @@ def metrics(
     metrics_port: Annotated[int, METRICS_PORT] = 9700,
 ) -> None:
     """Serve every model's backlog to Prometheus or an autoscaler. It needs no worker."""
-    from genq.exporter import Exporter
-    from genq.monitoring import MonitoringServer
+    from genq.observe.exporter import Exporter
+    from genq.observe.monitoring import MonitoringServer
 
     for signal_number in (signal.SIGINT, signal.SIGTERM):  # A container's first process ignores these by default.
         signal.signal(signal_number, lambda *_: sys.exit(0))

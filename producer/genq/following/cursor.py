@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from genq.following.parsing import parse_gently
 from genq.following.waiting import Waiter
 from genq.operations.inspecting import not_found
-from genq.pacing import SLICE_BYTES, take_turn
-from genq.parsing import parse_gently
+from genq.pacing import SLICE_BYTES, wait_for_next_slice
 from genq_protocol import End, Event, GenqError, JobConflict, JobFailed
 from genq_protocol.events import LogEntry, UnknownEvent
 from genq_protocol.result import end_is_lost
@@ -84,7 +84,7 @@ class Cursor:
                 take(event)
             if self.ended or not self.has_backlog:
                 return
-            await take_turn()
+            await wait_for_next_slice()
 
     async def load_page(self, only_if_ended: bool = False) -> StoredLog:
         self._may_have_missed = False

@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from genq.following.cursor import Cursor, LogChanged
 from genq.following.waiting import Deadline, Waiter
 from genq.operations.inspecting import read_statuses
-from genq.pacing import take_turn
+from genq.pacing import wait_for_next_slice
 from genq_protocol import Event, JobFailed, Result, Sampling
 from genq_protocol.result import ResultBuilder
 from genq_protocol.store import Store, layout, records
@@ -37,7 +37,7 @@ async def stream_events(
             if cursor.ended:
                 return
             if cursor.has_backlog:
-                await take_turn()
+                await wait_for_next_slice()
             else:
                 await waiter.sleep()
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 from pydantic_core import to_json
 
-from genq.pacing import SLICE_BYTES, take_turn
+from genq.pacing import SLICE_BYTES, wait_for_next_slice
 
 _ITEMS_AT_ONCE = 64  # A token's scores take up to 2 KB.
 
@@ -31,7 +31,7 @@ async def in_slices(fragments: Iterator[bytes]) -> list[bytes]:
                 continue
             slices.append(bytes(current))
         current.clear()
-        await take_turn()
+        await wait_for_next_slice()
     return list(filter(None, [*slices, bytes(current)]))
 
 

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from starlette.types import Send
 
 from genq.gateway.encoding import in_slices, json_fragments
-from genq.pacing import take_turn
+from genq.pacing import wait_for_next_slice
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -73,7 +73,7 @@ class Writer:
             await self._send({"type": "http.response.body", "body": self._unsent[0], "more_body": has_more})
             self._unsent.popleft()
             if self._unsent:
-                await take_turn()  # A send to a quick reader never waits, so nothing else would run.
+                await wait_for_next_slice()  # A send to a quick reader never waits, so nothing else would run.
 
 
 def _events(chunks: Chunks) -> Iterator[bytes]:

@@ -39,7 +39,7 @@ def worker(
     metrics_host: MetricsHost = LOOPBACK,
 ) -> None:
     """Run jobs for one model until stopped. Start more workers to share the load."""
-    from genq.monitoring import MonitoringServer  # Not at the top: `genq --help` imports every command.
+    from genq.observe.monitoring import MonitoringServer  # Not at the top: `genq --help` imports every command.
     from genq_worker.observe.monitor import Monitor
 
     endpoint = endpoint_of(redis_url)

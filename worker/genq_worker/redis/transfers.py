@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from genq.following import StoredLog
-from genq.parsing import parse_gently
+from genq.following.parsing import parse_gently
 from genq_protocol import End, JobFailed
 from genq_protocol.errors import RedisRefused
 from genq_protocol.store import Store

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
-from genq.pacing import SLICE_BYTES, take_turn
+from genq.pacing import SLICE_BYTES, wait_for_next_slice
 from genq_protocol import JobFailed, Logprob, Prefill
 from genq_protocol.events import LogEntry, Sampled, parse_event
 
@@ -27,7 +27,7 @@ async def parse_gently(entry: bytes) -> LogEntry:
 
 
 async def _parse_in_slices(entry: bytes) -> LogEntry:
-    await take_turn()
+    await wait_for_next_slice()
     opening = _SCORES_BEGIN.search(entry)
     if not opening:
         return parse_event(entry)
@@ -38,7 +38,7 @@ async def _parse_in_slices(entry: bytes) -> LogEntry:
     while gap := _BETWEEN_SCORES.search(entry, start + SLICE_BYTES):
         scores += _SCORES.validate_json(b"[%b]" % entry[start : gap.start(1)])
         start = gap.end(1)
-        await take_turn()
+        await wait_for_next_slice()
     event = parse_event(head + entry[start:])  # It has the last of the scores.
     if isinstance(event, Prefill | Sampled) and event.logprobs:
         event.logprobs[:0] = scores

@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
-from genq import green_threads
+from genq.threads import green_threads
 from genq_protocol import RedisUnavailable
 
 T = TypeVar("T")

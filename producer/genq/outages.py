@@ -1,3 +1,0 @@
-from genq_protocol.store.retries import RETRY_DELAY
-
-__all__ = ["RETRY_DELAY"]
