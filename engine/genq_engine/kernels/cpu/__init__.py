@@ -4,21 +4,20 @@ import numba
 import torch
 from torch import Tensor
 
-from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm, Summary
-from genq_engine.kernels.cpu import attention, elementwise, onednn, top_k
+from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
+from genq_engine.kernels.cpu import attention, elementwise, onednn
 from genq_engine.kernels.cpu import cache as paged
-from genq_engine.kernels.cpu import logits as passes
 from genq_engine.kernels.cpu.linear import PackedLinear
 from genq_engine.kernels.cpu.replay import Replayer
+from genq_engine.kernels.cpu.sampling import CpuSamplingKernels
 from genq_engine.kernels.cpu.simd import LANES
-from genq_engine.kernels.reference import Forward, Kernels, Linear, Model
+from genq_engine.kernels.reference import Forward, Linear, Model
 
 
-class CpuKernels(Kernels):
+class CpuKernels(CpuSamplingKernels):
     """The kernels take raw addresses, so this class makes every tensor contiguous first."""
 
     block_size = LANES
-    logits_at_once = 2**20  # Larger copies overflow the CPU's cache, and their pages are freed after each use.
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -72,15 +71,3 @@ class CpuKernels(Kernels):
 
     def attend(self, query: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> Tensor:
         return attention.attend(query.contiguous(), layer, cache, batch)
-
-    def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return top_k.top_k(logits.contiguous(), k)
-
-    def remove_disallowed(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        passes.remove_disallowed(logits, rows, allowed.contiguous())
-
-    def summarise(self, logits: Tensor) -> Summary:
-        return passes.summarise(logits.float().contiguous())
-
-    def draw(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        return passes.draw(logits.float().contiguous(), draws.float().contiguous())
