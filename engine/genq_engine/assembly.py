@@ -36,7 +36,7 @@ def assemble(settings: EngineSettings) -> tuple[Checkpoint, Scheduler[Job], Mode
         parameters = model.num_parameters(exclude_embeddings=True)
         decoder = build_decoder(model, kernels, checkpoint.max_context)
         if checkpoint.images:
-            checkpoint.images.tower.to(device, kernels.activation_dtype)
+            checkpoint.images.tower.use_kernels(kernels)
 
         sizes = size_steps(settings, device, checkpoint.vocabulary.size)
         kernels.prepare(decoder.layers, StepLimits(checkpoint.max_context, sizes.replayed_tokens))

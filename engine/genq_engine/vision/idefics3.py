@@ -9,6 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from genq_engine.kernels import Kernels
 from genq_engine.vision.tower import Layout
 
 
@@ -30,8 +31,8 @@ class Idefics3Tower:
         self.language_model.model, self.language_model.lm_head = self._model.text_model, model.lm_head
         del self._model.text_model
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._model.requires_grad_(False).to(device, dtype)
+    def use_kernels(self, kernels: Kernels) -> None:
+        self._model.requires_grad_(False).to(kernels.device, kernels.activation_dtype)
 
     def lay_out(self, image: Image) -> Layout:
         text = self._processor.image_token

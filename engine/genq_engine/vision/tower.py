@@ -6,9 +6,10 @@ To add one, implement `Tower` and list it in `families.py`, and add its model ty
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from PIL.Image import Image
 from torch import Tensor
+
+from genq_engine.kernels import Kernels
 
 
 class Layout(NamedTuple):
@@ -19,7 +20,8 @@ class Layout(NamedTuple):
 class Tower(Protocol):
     placeholder_id: int  # The template writes one for each image. In a layout, each takes a row of embeddings.
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> None: ...
+    def use_kernels(self, kernels: Kernels) -> None:
+        """Move the weights to the kernels' device and layout. Called once, before `encode`."""
 
     def lay_out(self, image: Image) -> Layout: ...
 
