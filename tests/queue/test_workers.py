@@ -252,3 +252,16 @@ def test_a_suspect_runs_alone_until_it_has_passed_and_then_the_others_go_on(clie
     wait_for_text(bystander, "aa")
     worker.gate.open()
     assert [job.result().text for job in (bystander, suspect)] == ["a" * 99] * 2
+
+
+def test_a_suspect_is_not_held_up_by_the_paused_prompt_of_a_more_urgent_job(client, fleet, redis, tiny):
+    worker = fleet.start(load(tiny, chunk_size=16), writes="abc", gated=True)
+    bystander = client.submit("a" * 200, priority="high")
+    worker.gate.wait_until_held()
+    redis.set("rq:suspended", 1)
+    suspect = client.submit("a", priority="low")
+    redis.hset(f"rq:job:{suspect.id}", mapping={"genq_suspicion": 2, "genq_crashes": 2})
+    redis.delete("rq:suspended")
+    eventually(lambda: worker.service.active_jobs.get(suspect.id))
+    worker.gate.open()
+    assert [job.result(PATIENCE).text for job in (suspect, bystander)] == ["abc"] * 2
