@@ -8,6 +8,7 @@ from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache
 from genq_engine.models.fused import FusedDecoder, can_fuse
 from genq_engine.models.general import GeneralDecoder
+from genq_engine.models.memory import return_freed_memory
 from genq_engine.models.probe import check_tokens_are_independent, probe_layers
 
 
@@ -21,7 +22,11 @@ class Decoder(Protocol):
 def build_decoder(model: Any, kernels: Kernels, max_context: int) -> Decoder:
     """Consumes `model`: its weights move into the kernels' own layout."""
     layers = probe_layers(model)
+    decoder: Decoder
     if can_fuse(model.config):
-        return FusedDecoder(model, layers, kernels, max_context)
-    check_tokens_are_independent(model)
-    return GeneralDecoder(model, layers, kernels)
+        decoder = FusedDecoder(model, layers, kernels, max_context)
+    else:
+        check_tokens_are_independent(model)
+        decoder = GeneralDecoder(model, layers, kernels)
+    return_freed_memory()
+    return decoder

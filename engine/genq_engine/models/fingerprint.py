@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+
+from genq_engine.models.weight_files import open_weights
 
 _SAMPLES_PER_TENSOR = 256
 
@@ -26,10 +27,7 @@ def fingerprint(config_file: Path, tokenizer_identity: bytes, model: Any) -> str
 
 def would_change_fingerprint(dtype: torch.dtype, weight_files: list[Path]) -> bool:
     """Rounding to float16 and then to bfloat16 can give another value than rounding to bfloat16 at once."""
-    return dtype == torch.float16 and any(_stored_dtypes(path) & {"BF16", "F32", "F64"} for path in weight_files)
-
-
-def _stored_dtypes(path: Path) -> set[str]:
-    with safe_open(path, "pt") as tensors:
-        names = tensors.keys()
-        return {tensors.get_slice(name).get_dtype() for name in names}
+    if dtype != torch.float16:
+        return False
+    with open_weights(weight_files, memory_mapped=True) as weights:
+        return any(weight.get_dtype() in ("BF16", "F32", "F64") for weight in weights.values())

@@ -10,6 +10,7 @@ from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
 from genq_engine.kernels.reference import Linear
 
 _FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+_ROPE_POSITIONS_AT_ONCE = 8192  # The model's module needs several times the memory of what it returns.
 
 
 def can_fuse(config: Any) -> bool:
@@ -20,13 +21,13 @@ class _LayerWeights:
     def __init__(self, source: Any, kernels: Kernels) -> None:
         attention, mlp = source.self_attn, source.mlp
         self.attention_norm = _norm(source.input_layernorm)
-        self.qkv = _merged(kernels, attention.q_proj, attention.k_proj, attention.v_proj)
+        self.qkv = merged_linear(kernels, attention.q_proj, attention.k_proj, attention.v_proj)
         has_qk_norm = hasattr(attention, "q_norm")
         self.qk_norms = (_norm(attention.q_norm), _norm(attention.k_norm)) if has_qk_norm else None
-        self.attention_out = _merged(kernels, attention.o_proj)
+        self.attention_out = merged_linear(kernels, attention.o_proj)
         self.mlp_norm = _norm(source.post_attention_layernorm)
-        self.gate_up = _merged(kernels, mlp.gate_proj, mlp.up_proj)
-        self.down = _merged(kernels, mlp.down_proj)
+        self.gate_up = merged_linear(kernels, mlp.gate_proj, mlp.up_proj)
+        self.down = merged_linear(kernels, mlp.down_proj)
 
 
 class FusedDecoder:
@@ -42,7 +43,8 @@ class FusedDecoder:
         self._rope = _rope_table(body.rotary_emb, max_context, kernels.device)
         self._weights = [_LayerWeights(body.layers.pop(0), kernels) for _ in layers]
         self._final_norm = _norm(body.norm)
-        self._head = _merged(kernels, model.lm_head)
+        self._head = merged_linear(kernels, model.lm_head)
+        del model.lm_head
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         kernels = self._kernels
@@ -63,7 +65,7 @@ def _norm(source: Any) -> Norm:
     return Norm(source.weight.to(torch.float32, copy=True), source.variance_epsilon)
 
 
-def _merged(kernels: Kernels, *parts: Any) -> Linear:
+def merged_linear(kernels: Kernels, *parts: Any) -> Linear:
     """Merge projections that take the same input into a single matrix product."""
     weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
     bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
@@ -73,6 +75,9 @@ def _merged(kernels: Kernels, *parts: Any) -> Linear:
 def _rope_table(rotary: Any, max_context: int, device: torch.device) -> Tensor:
     """[position, head_dim]: the cosines, then the sines. The model's own module applies any scaling."""
     like = torch.empty(0, dtype=torch.float32, device=device)  # The module reads only its dtype and device.
-    cos, sin = rotary(like, torch.arange(max_context, device=device)[None])
-    half = cos.shape[-1] // 2
-    return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)
+    parts = []
+    for positions in torch.arange(max_context, device=device).split(_ROPE_POSITIONS_AT_ONCE):
+        cos, sin = rotary(like, positions[None])
+        half = cos.shape[-1] // 2
+        parts.append(torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1))
+    return torch.cat(parts)

@@ -1,7 +1,9 @@
-"""Finds a checkpoint's safetensors files, and checks that they can be read."""
+"""Finds a checkpoint's safetensors files, checks that they can be read, and opens them."""
 
 import json
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,21 @@ def find_weights(files: ModelFiles, config: Any) -> list[Path]:
     for path in paths:
         _check_readable(path)
     return paths
+
+
+@contextmanager
+def open_weights(paths: list[Path], memory_mapped: bool) -> Iterator[dict[str, Any]]:
+    """The tensors by name, as safetensors' slices, which are read only when they are indexed.
+
+    A mapped tensor keeps its whole file mapped, and changes if the file does. Any other has memory of its own.
+    """
+    with ExitStack() as open_files:
+        weights = {}
+        for path in paths:
+            file = open_files.enter_context(safe_open(path, "pt", backend="mmap" if memory_mapped else "pread"))
+            names = file.keys()
+            weights |= {name: file.get_slice(name) for name in names}
+        yield weights
 
 
 def _find_shards(files: ModelFiles, index: Path) -> list[Path]:
