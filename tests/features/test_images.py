@@ -1,8 +1,6 @@
 """Images, against transformers, on SmolVLM and on a tiny model of its family."""
 
 import base64
-import io
-import random
 import threading
 
 import pytest
@@ -15,20 +13,7 @@ from genq_engine.vision.files import read_image
 from genq_protocol import JobFailed, Request, Sampling, image_part
 from tests.support.engines import PATIENCE, add, drain, generate, greedy, load, prompts_of, user
 from tests.support.models import SMOLVLM
-from tests.support.vision import save_tiny_vision
-
-
-def saved(image, kind="PNG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def noise(seed, size=(60, 40)):
-    return Image.frombytes("RGB", size, random.Random(seed).randbytes(3 * size[0] * size[1]))
-
-
-def chat(*parts):
-    return user([{"type": "text", "text": p} if isinstance(p, str) else image_part(saved(p)) for p in parts])
+from tests.support.vision import chat, noise, save_tiny_vision, saved
 
 
 @pytest.fixture(scope="module", params=["llama", "olmo2"])
@@ -58,6 +43,28 @@ def count_encodes(engine):
     encode = tower.encode
     tower.encode = lambda layout: layouts.append(layout) or encode(layout)
     return layouts
+
+
+@torch.inference_mode()
+def embeddings_of(engine, image):
+    tower = engine.checkpoint.images.tower
+    return torch.cat(list(tower.encode(tower.lay_out(image))))
+
+
+@pytest.fixture(scope="module", params=["gelu_pytorch_tanh", "quick_gelu"])
+def ragged_model(request, tmp_path_factory):
+    """Its tower is wide enough for torch to share work among threads, and no width is a whole number of vectors."""
+    sizes = {"hidden_size": 180, "intermediate_size": 2003, "image_size": 40, "initializer_range": 0.05}
+    return save_tiny_vision(tmp_path_factory.mktemp("ragged"), hidden_act=request.param, **sizes)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+def test_embeddings_equal_transformers(ragged_model, dtype, tolerance):
+    inputs = Idefics3ImageProcessorPil.from_pretrained(ragged_model)(images=[noise(0)], return_tensors="pt")
+    stock = AutoModelForImageTextToText.from_pretrained(ragged_model, dtype=torch.float32)
+    expected = torch.cat(list(stock.get_image_features(**inputs, return_dict=True).pooler_output))
+    error = embeddings_of(load(ragged_model, dtype=dtype), noise(0)) - expected
+    assert error.norm() < tolerance * expected.norm()
 
 
 def test_smolvlm_says_what_transformers_says():

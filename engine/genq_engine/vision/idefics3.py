@@ -10,6 +10,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from genq_engine.kernels import Kernels
+from genq_engine.models.fused import merged_linear
+from genq_engine.models.memory import return_freed_memory
+from genq_engine.vision.siglip import SiglipEncoder
 from genq_engine.vision.tower import Layout
 
 
@@ -30,9 +33,14 @@ class Idefics3Tower:
             self.language_model = AutoModelForCausalLM.from_config(model.config.text_config)
         self.language_model.model, self.language_model.lm_head = self._model.text_model, model.lm_head
         del self._model.text_model
+        self._cpu_tiles: _CpuTileEncoder | None = None
 
     def use_kernels(self, kernels: Kernels) -> None:
-        self._model.requires_grad_(False).to(kernels.device, kernels.activation_dtype)
+        self._model.requires_grad_(False)
+        if kernels.device.type == "cpu" and kernels.activation_dtype == torch.float32:
+            self._cpu_tiles = _CpuTileEncoder(self._model, kernels)
+        else:
+            self._model.to(kernels.device, kernels.activation_dtype)
 
     def lay_out(self, image: Image) -> Layout:
         text = self._processor.image_token
@@ -40,9 +48,32 @@ class Idefics3Tower:
         return Layout(inputs["input_ids"][0].tolist(), inputs)
 
     def encode(self, layout: Layout) -> Iterator[Tensor]:
+        if self._cpu_tiles:
+            # The processor resizes an image to a whole number of tiles, so a lone image has no padding to mask.
+            yield from map(self._cpu_tiles, layout.pixels["pixel_values"][0])
+            return
         inputs = layout.pixels.to(self._model.device)
         tiles, masks = inputs["pixel_values"], inputs["pixel_attention_mask"]
         at_once = 1 if tiles.device.type == "cpu" else tiles.shape[1]
         for tile, mask in zip(tiles.split(at_once, dim=1), masks.split(at_once, dim=1), strict=True):
             features = self._model.get_image_features(tile, mask, return_dict=True).pooler_output
             yield torch.cat(list(features))
+
+
+class _CpuTileEncoder:
+    """The vision model and its connector, on the CPU's kernels."""
+
+    def __init__(self, model: Any, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._threads = torch.get_num_threads()
+        self._encoder = SiglipEncoder(model.vision_model, kernels)
+        self._connector = model.connector
+        projection = model.connector.modality_projection
+        projection.forward = merged_linear(kernels, projection.proj)
+        del projection.proj
+        return_freed_memory()
+
+    def __call__(self, tile: Tensor) -> Tensor:
+        self._kernels.use_threads(self._threads)  # Images are encoded on threads of their own.
+        embeddings: Tensor = self._connector(self._encoder(tile)[None])
+        return embeddings[0]
