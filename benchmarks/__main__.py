@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 
 from benchmarks import machine, report
 from benchmarks.errors import BenchmarkError
-from benchmarks.options import INTERFACES, THROUGH_REDIS, parse
+from benchmarks.options import INTERFACES, THROUGH_REDIS, engine_settings, parse
 from benchmarks.runner import run_rounds
 from benchmarks.targets.base import Target
 from benchmarks.targets.peer import PeerTarget
@@ -27,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     cancels = "cancel" in options.workloads
     latency = "latency" in options.workloads
     run = f"{options.model}, {options.dtype} on {options.device}, seed {options.seed}"
+    if options.draft_model:
+        run += f"\ngenq's draft model was {options.draft_model}."
     if options.redis_url:
         run += "\ngenq ran on an existing fleet, with that fleet's hardware, dtype, device and speculation."
     try:
@@ -34,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if not options.redis_url and (cancels or set(options.targets) & set(THROUGH_REDIS)):
                 from benchmarks.fleet import local_fleet
 
-                fleet = local_fleet(options.model, options.dtype, options.device, options.speculation)
+                fleet = local_fleet(options.model, **engine_settings(options))
                 options.redis_url = stack.enter_context(fleet)
             speeds = _time_workloads(options, names, list(_open_targets(options, stack))) if names else []
             print(f"{machine.describe(options.device)}\n{run}", *speeds, sep="\n\n", flush=True)
@@ -56,11 +58,11 @@ def _open_targets(options: Namespace, stack: ExitStack) -> Iterator[Target]:
     for name in options.targets:
         if name in INTERFACES and name != "genq":
             yield from _open_interface(name, options, stack)
-    for name, speculation in [("engine", options.speculation), ("no-speculation", False)]:
+    for name, changes in [("engine", {}), ("no-speculation", {"speculation": False, "draft_model": None})]:
         if name in options.targets:
             from benchmarks.targets.engine import EngineTarget
 
-            yield EngineTarget(name, options.model, options.dtype, options.device, speculation)
+            yield EngineTarget(name, options.model, **engine_settings(options) | changes)
     for name, url in options.peers:
         yield stack.enter_context(closing(PeerTarget(name, url, options.model)))
     if "transformers" in options.targets:
@@ -85,8 +87,7 @@ def _open_interface(name: str, options: Namespace, stack: ExitStack) -> list[Tar
     if name == "sync":
         client = stack.enter_context(Client(options.redis_url, model=options.model))
     else:
-        settings = {"dtype": options.dtype, "device": options.device, "speculation": options.speculation}
-        client = stack.enter_context(embedded(options.model, **settings))
+        client = stack.enter_context(embedded(options.model, **engine_settings(options)))
     return [interfaces.SyncTarget(*variant, client) for variant in variants]
 
 

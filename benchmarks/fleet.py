@@ -52,7 +52,9 @@ def serving(url: str, command: list[str]) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @contextmanager
-def local_fleet(model: str, dtype: str, device: str, speculation: bool) -> Iterator[str]:
-    flags = "--dtype", dtype, "--device", device, "--speculation" if speculation else "--no-speculation"
+def local_fleet(model: str, dtype: str, device: str, speculation: bool, draft_model: str | None) -> Iterator[str]:
+    flags = ["--dtype", dtype, "--device", device, "--speculation" if speculation else "--no-speculation"]
+    if draft_model:
+        flags += ["--draft-model", draft_model]
     with local_redis() as url, local_worker(url, model, *flags):
         yield url

@@ -3,6 +3,7 @@
 import argparse
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 from benchmarks.features import FEATURES
 from benchmarks.workloads import TEXT_WORKLOADS, WORKLOADS
@@ -51,6 +52,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--rounds", type=_positive, default=3, help="default: %(default)s")
     add("--model", default=MODEL, help="default: %(default)s")
+    add("--draft-model", help="a small model that drafts for genq's targets, other than no-speculation")
     add("--dtype", choices=DTYPES, default="bfloat16", help="default: %(default)s")
     add("--device", default="cpu", help="default: %(default)s")
     add("--redis-url", help="time the workers on this Redis (default: start a Redis and one worker)")
@@ -77,7 +79,16 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("edit and prose run with speculation and the others without, so time them in separate runs")
     if options.speculation and "cli" in options.targets:
         parser.error("cli is given filler words, which would make nonsense of edit and prose")
+    if options.draft_model and not options.speculation:
+        parser.error("--draft-model is for edit and prose, since the other workloads run without speculation")
+    if options.draft_model and options.redis_url:
+        parser.error("--draft-model cannot reach the workers of an existing fleet: give it to them")
     return options
+
+
+def engine_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """For each engine that the benchmark starts, as keywords of `EngineSettings`."""
+    return {name: getattr(options, name) for name in ("dtype", "device", "speculation", "draft_model")}
 
 
 def _peer(text: str) -> tuple[str, str]:

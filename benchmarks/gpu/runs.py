@@ -60,7 +60,7 @@ class _StepRecorder:
 def save_and_time_engine(plan: Plan, shape: Shape, folder: Path) -> Alone:
     model = shape.save(folder, torch.device(plan.device))
     ceilings = Ceilings.measure(plan.device, plan.square)
-    target = EngineTarget("engine", model, "bfloat16", plan.device, speculation=False)
+    target = EngineTarget("engine", model, dtype="bfloat16", device=plan.device, speculation=False)
     measure(target, workloads.warm_up(0))
     recorder = target.engine.executor = _StepRecorder(target.engine.executor)
     timing = measure(target, plan.batch())

@@ -1,6 +1,7 @@
 """genq's engine in this process. The gap between it and the client is the queue's cost."""
 
 from collections import deque
+from typing import Any
 from uuid import uuid4
 
 from benchmarks.targets.base import TokenCounts
@@ -13,9 +14,9 @@ from genq_protocol import JobFailed, Request
 class EngineTarget:
     job_limit: int | None = None
 
-    def __init__(self, name: str, model: str, dtype: str, device: str, speculation: bool) -> None:
+    def __init__(self, name: str, model: str, **settings: Any) -> None:
         self.name = name
-        self.engine = Engine.load(EngineSettings(model=model, dtype=dtype, device=device, speculation=speculation))
+        self.engine = Engine.load(EngineSettings(model=model, **settings))
 
     def run(self, workload: Workload) -> list[TokenCounts]:
         engine = self.engine

@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from typing import Self
 
-from genq_engine.assembly import assemble
+from genq_engine.assembly import Parts, assemble
 from genq_engine.core.intake import Intake
 from genq_engine.core.job import Job
 from genq_engine.core.loop import StepLoop
-from genq_engine.core.scheduler import Scheduler
-from genq_engine.executor.hardware import StepSizes, is_device_error, use_device
-from genq_engine.executor.model_executor import ModelExecutor
+from genq_engine.executor.hardware import is_device_error, use_device
 from genq_engine.interface import EngineInfo, Prepared, Progress
-from genq_engine.models.checkpoint import Checkpoint
 from genq_engine.settings import EngineSettings
 from genq_protocol import FinishReason, Request
 
@@ -19,10 +16,9 @@ from genq_protocol import FinishReason, Request
 class Engine(StepLoop):
     """The `Backend` that runs a model in this process. That interface says what each method does."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, scheduler: Scheduler[Job], executor: ModelExecutor, sizes: StepSizes
-    ) -> None:
-        super().__init__(scheduler, executor, sizes.draft_budget, sizes.overlaps)
+    def __init__(self, parts: Parts) -> None:
+        checkpoint, scheduler, executor, speculator, overlaps = parts
+        super().__init__(scheduler, executor, speculator, overlaps)
         self.checkpoint = checkpoint
         self.intake = Intake(checkpoint, scheduler.pool)
         self.info = EngineInfo(
@@ -39,7 +35,7 @@ class Engine(StepLoop):
     @classmethod
     def load(cls, settings: EngineSettings) -> Self:
         """Load the model and warm it up. Raises `ModelError` if it is missing or cannot be run correctly."""
-        return cls(*assemble(settings))
+        return cls(assemble(settings))
 
     def prepare(
         self,

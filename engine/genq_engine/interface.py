@@ -40,6 +40,8 @@ class Stats(NamedTuple):
     jobs: int  # Running and waiting.
     cache_use: float  # The share of KV blocks that running jobs hold. Blocks kept only for reuse count as free.
     preemptions: int
+    drafted_tokens: int = 0  # The guesses that steps have verified, from prompt lookup or a draft model.
+    accepted_tokens: int = 0  # Those that were right.
 
 
 class Room(NamedTuple):

@@ -4,9 +4,9 @@ Each field is also a flag and a GENQ_* variable of the commands that load a mode
 are declared in this package so that the command line can list them without importing the engine.
 """
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from genq_protocol.schema import Input
 
@@ -32,7 +32,16 @@ class EngineSettings(Input):
         default=None, gt=0, description="The KV cache's size. Default: from free memory."
     )
     speculation: bool = Field(default=True, description="Guess ahead where a job repeats its text.")
+    draft_model: str | None = Field(
+        default=None, min_length=1, description="A small model with the same tokenizer, to guess ahead for this one."
+    )
     cuda_graphs: bool = Field(default=True, description="On a GPU, replay small steps from graphs.")
     overlap: bool | None = Field(
         default=None, description="Launch a step before the last is recorded. Default: on a GPU."
     )
+
+    @model_validator(mode="after")
+    def _check_draft_model_can_be_used(self) -> Self:
+        if self.draft_model and not self.speculation:
+            raise ValueError("a draft model needs speculation, which is turned off. Leave out one of the two settings")
+        return self

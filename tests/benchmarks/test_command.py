@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from benchmarks.__main__ import main
+from genq_engine import Engine
+from tests.support.models import save_tiny
 
 
 class Completions(BaseHTTPRequestHandler):
@@ -73,3 +75,15 @@ def test_a_peer_that_skips_work_gets_no_figure(server, capsys, behaviour, messag
     with pytest.raises(SystemExit, match=f"{behaviour}: .*{message}"):
         run(server, behaviour)
     assert capsys.readouterr().out == ""
+
+
+def test_a_draft_model_goes_to_the_engine_that_speculates(tmp_path, monkeypatch, capsys):
+    model, asked, real = save_tiny(tmp_path, vocab_size=30_000), [], Engine.load
+    monkeypatch.setattr(Engine, "load", lambda settings: asked.append(settings.draft_model) or real(settings))
+    flags = ["--model", model, "--draft-model", model, "--rounds", "1"]
+    main(["--targets", "engine", "no-speculation", "--workloads", "prose", *flags])
+    assert asked == [model, None]
+    assert f"draft model was {model}" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["--workloads", "single", *flags])
+    assert "--draft-model is for edit and prose" in capsys.readouterr().err

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from genq_engine.core.prompt_lookup import Drafter
+from genq_engine.core.speculation.prompt_lookup import Drafter
 from genq_protocol import Sampling
 from tests.features.test_together import FEW, SETTINGS, assert_same
 from tests.support.engines import add, count_passes, drain, generate, greedy, load, random_ids, script
@@ -24,6 +24,28 @@ def test_every_sampler_gives_the_same_tokens_and_scores_with_it_on(tiny, at_once
         assert_same(outcomes[str(n)], generate(plain, prompt, sampling))
     written = sum(len(outcome.token_ids) for outcome in outcomes.values())
     assert len(passes) < 0.9 * written < sum(passes)
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_one_call"),
+    [
+        ({}, True),
+        ({"logit_bias": {1: 2, 2: False}, "logprobs": 2}, True),
+        ({"min_tokens": 6}, False),  # The allowed tokens change in the middle of a draft.
+        ({"xtc_probability": 0.5, "xtc_threshold": 0.02}, False),
+        ({"repeat_penalty": 1.5}, False),
+    ],
+)
+def test_a_draft_is_verified_in_one_sampler_call_unless_the_jobs_state_is_in_the_way(tiny, fields, is_one_call):
+    prompt, sampling = random_ids(20), Sampling(seed=1, max_tokens=17, **fields)
+    expected, engine, calls = generate(load(tiny), prompt, sampling), load(tiny, speculation=True), []
+    draw = engine.executor.sampler.draw
+    engine.executor.sampler.draw = lambda logits, rows: calls.append(len(rows)) or draw(logits, rows)
+    passes = count_passes(engine)
+    add(engine, "job", prompt, sampling).drafter.propose = lambda *_: expected.token_ids[1:-1]
+    assert_same(drain(engine)["job"], expected)
+    assert passes == [20, 16] and (calls == [1, 16]) == is_one_call
+    assert engine.stats().drafted_tokens == engine.stats().accepted_tokens == 15
 
 
 def test_a_rejected_draft_is_not_left_in_the_prefix_cache(tiny):

@@ -1,5 +1,7 @@
 """Whole jobs through the GPU's kernels, its padded steps and its overlap."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from genq_protocol import Sampling
 from tests.gpu.backends import RealCard
 from tests.gpu.test_compiling import USUAL
 from tests.sampling.test_sampler_cases import CASES, chain_of
-from tests.support.engines import add, count_passes, drain, generate, greedy, random_ids
+from tests.support.engines import add, count_passes, drain, generate, greedy, load_drafting, random_ids
 from tests.support.models import FAMILIES, Truth, rope, save_tiny
 from tests.support.sampling import assert_same_logits
 
@@ -75,6 +77,24 @@ def test_a_cancelled_jobs_blocks_are_reused_and_drafts_are_replayed(gpu, small):
     passes = count_passes(engine)
     Truth(small).assert_greedy(prompt, drain(engine)["next"].token_ids)
     assert job.cached_tokens == 16 and 3 in passes
+
+
+def test_a_draft_model_is_checked_and_replayed_and_overlap_gives_way_to_it(gpu, small, monkeypatch):
+    from genq_engine.kernels.cuda import CudaKernels
+
+    checked, prepare = [], CudaKernels.prepare
+
+    def note_check(kernels, layers, limits):
+        checked.append(len(layers))
+        prepare(kernels, layers, limits)
+
+    monkeypatch.setattr(CudaKernels, "prepare", note_check)
+    engine = load_drafting(small, small, load=partial(load_small, gpu))
+    assert type(engine.speculator.draft_model.executor.bound_decoder).__name__ == "Graphs"
+    assert checked == [1, 1]
+    passes = count_passes(engine)
+    assert_writes_as_transformers(engine, small, [7], 6)
+    assert len(passes) <= 3 and engine.stats().accepted_tokens == engine.stats().drafted_tokens
 
 
 @torch.inference_mode()

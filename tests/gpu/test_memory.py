@@ -7,9 +7,10 @@ import torch
 
 from genq_engine import EngineSettings
 from genq_engine.executor import hardware, profiling
+from genq_engine.executor.draft_loading import load_draft
 from genq_engine.executor.hardware import is_device_error
 from genq_engine.kernels import Kernels
-from genq_engine.kernels.batch import AttentionLayer
+from genq_engine.kernels.batch import AttentionLayer, StepLimits
 from genq_protocol import ModelError
 from tests.support.engines import Wrapper, add, greedy, load
 from tests.support.vision import save_tiny_vision
@@ -37,6 +38,30 @@ def test_the_cache_gets_most_of_what_the_worst_step_and_an_image_leave(card, mon
     for_steps = profiling.working_memory(None, KERNELS, SimpleNamespace(images=SimpleNamespace(tower=None)), None)
     card.free = 12 * GIB
     assert hardware.count_blocks(EngineSettings(model="any"), LAYERS, KERNELS, 4096, for_steps) == 9 * 512
+
+
+def test_room_is_left_for_the_draft_models_worst_pass(card, monkeypatch):
+    def take_a_gib(*_):
+        card.free -= GIB
+
+    monkeypatch.setattr(profiling, "run_worst_step", take_a_gib)
+    monkeypatch.setattr(profiling, "run_worst_drafting", take_a_gib)
+    assert profiling.working_memory(None, KERNELS, SimpleNamespace(images=None), None, draft="a model") == 2 * GIB
+
+
+@pytest.mark.parametrize(("chunk_size", "max_jobs", "shape"), [(128, 5, (128, 5)), (16, 99, (160, 32))])
+def test_the_worst_drafting_has_a_full_chunk_and_a_row_for_each_job(tiny, chunk_size, max_jobs, shape):
+    engine, batches = load(tiny, max_context=50), []
+    draft = load_draft(tiny, engine.checkpoint, engine.executor.kernels, StepLimits(50, 0))
+
+    def decoder(batch, caches):
+        batches.append(batch)
+        return draft.decoder(batch, caches)
+
+    decoder.layers = draft.decoder.layers
+    sizes = hardware.StepSizes(max_jobs, chunk_size, max_scored=1, draft_budget=32, replayed_tokens=0, overlaps=False)
+    profiling.run_worst_drafting(draft._replace(decoder=decoder), sizes)
+    assert [(len(batch.token_ids), len(batch.logit_rows)) for batch in batches] == [shape]
 
 
 def test_what_does_not_fit_is_refused_with_the_sizes(card, monkeypatch):

@@ -19,6 +19,7 @@ from tests.support.engines import (
     generate,
     greedy,
     load,
+    load_drafting,
     note_passes,
     poisoned,
     random_ids,
@@ -134,3 +135,12 @@ def test_overlap_gives_way_to_drafts_for_a_job_that_copies_its_prompt(tiny):
     passes = count_passes(engine)
     assert generate(engine, text, greedy(200)).token_ids == text
     assert len(passes) < len(text) / 6
+
+
+def test_steps_still_overlap_where_a_draft_model_would_not_pay(tiny):
+    engine = script(load_drafting(tiny, tiny, overlap=True), "abcd")
+    calls = note_order(engine)
+    for n in range(16):
+        add(engine, str(n), "x", greedy(4))
+    drain(engine)
+    assert calls == ["launch", *["launch", "wait"] * 3, "wait"]

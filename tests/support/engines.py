@@ -6,11 +6,13 @@ import shutil
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from genq_engine import Engine, EngineSettings, Progress
+from genq_engine.core.speculation.costs import PassCost
 from genq_engine.interface import Text
 from genq_protocol import FailedCall, Request, Sampling, ToolCall
 
@@ -21,6 +23,16 @@ def load(model, **settings):
     """Speculation is off unless asked for, so that a step is a token."""
     usual = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 4096, "speculation": False}
     return Engine.load(EngineSettings(model=model, **usual | settings))
+
+
+# A large model that is bound by memory up to 8 tokens, and a draft model that is twenty times as fast.
+TARGET_COST, DRAFT_COST = PassCost([1, 8, 16], [1.0, 1.1, 2.0]), PassCost([1, 8, 16], [0.05, 0.055, 0.1])
+
+
+def load_drafting(model, draft_model, load=load, **settings):
+    """The passes are not timed, so the engine makes the same choices on every machine."""
+    with patch("genq_engine.assembly.measure_pass_cost", side_effect=[TARGET_COST, DRAFT_COST]):
+        return load(model, draft_model=draft_model, speculation=True, **settings)
 
 
 def random_ids(length, seed=0, below=256):

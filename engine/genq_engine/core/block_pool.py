@@ -27,6 +27,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[PrefixKey, int] = {}
         self._key_of: dict[int, PrefixKey] = {}
+        self._draft_slots = [0] * size  # How many of each block's first slots a draft model has written in its cache.
 
     @property
     def free(self) -> int:
@@ -92,6 +93,23 @@ class BlockPool:
                 self._drop(own)
             sequence.shared_blocks += 1
 
+    def draft_written(self, blocks: list[int]) -> int:
+        """How many leading tokens of the sequence that holds these blocks are in the draft model's cache."""
+        for index, block in enumerate(blocks):
+            if self._draft_slots[block] < self.block_size:
+                return index * self.block_size + self._draft_slots[block]
+        return len(blocks) * self.block_size
+
+    def mark_draft_written(self, blocks: list[int], start: int, end: int) -> None:
+        """Note that the draft model's cache has a sequence's tokens from `start` to `end`, and all before them."""
+        for index in range(start // self.block_size, -(-end // self.block_size)):
+            slots = min(end - index * self.block_size, self.block_size)
+            self._draft_slots[blocks[index]] = max(self._draft_slots[blocks[index]], slots)
+
+    def forget_draft_written(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._draft_slots[block] = 0
+
     def release(self, sequence: Sequence) -> None:
         for block in reversed(sequence.blocks):
             self._drop(block)
@@ -133,7 +151,9 @@ class BlockPool:
     def _add_block(self, sequence: Sequence) -> None:
         if not self._empty:
             self._evict_oldest()
-        sequence.blocks.append(self._use(self._empty.pop()))
+        block = self._empty.pop()
+        self._draft_slots[block] = 0
+        sequence.blocks.append(self._use(block))
 
     def _evict_oldest(self) -> None:
         block, _ = self._idle.popitem(last=False)

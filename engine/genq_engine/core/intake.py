@@ -8,8 +8,8 @@ from genq_engine.constraints.constraint import Constraint
 from genq_engine.core.block_pool import BlockPool
 from genq_engine.core.capacity import Capacity
 from genq_engine.core.job import Job
-from genq_engine.core.prompt_lookup import Drafter
 from genq_engine.core.sequence import Sequence
+from genq_engine.core.speculation.prompt_lookup import Drafter
 from genq_engine.frontend.inputs import InputProcessor, Prompt
 from genq_engine.frontend.outputs import OutputFactory
 from genq_engine.interface import Progress

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from genq_engine.core.prompt_lookup import Drafter
 from genq_engine.core.scheduler import Schedulable
+from genq_engine.core.speculation.prompt_lookup import Drafter
 from genq_engine.interface import Ending, Piece, Size, Update, answer_in
 from genq_protocol import JobFailed, Logprob, Sampling, Usage
 

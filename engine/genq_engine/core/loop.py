@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from genq_engine.core.job import Job
 from genq_engine.core.overlap import Overlap
 from genq_engine.core.plan import Executor, Plan, ResultEntry, StepResult
-from genq_engine.core.scheduler import FOREMOST, Scheduler
-from genq_engine.core.speculation import Speculation
+from genq_engine.core.scheduler import FOREMOST, Chunk, Scheduler
+from genq_engine.core.speculation.draft import Draft
+from genq_engine.core.speculation.speculator import Speculator
 from genq_engine.interface import Ending, Room, Stats, Update
 from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority
 
@@ -16,17 +17,21 @@ from genq_protocol import PRIORITIES, FinishReason, JobFailed, Priority
 class StepLoop:
     """The part of `Backend` that needs no model. A test or a benchmark may replace `executor` between steps.
 
-    The lock guards the jobs, the scheduler and the updates. It is never held while the executor works.
+    The lock guards the jobs, the scheduler and the updates. It is never held while a model runs.
     """
 
     def __init__(
-        self, scheduler: Scheduler[Job], executor: Executor, draft_budget: int = 0, overlaps: bool = False
+        self,
+        scheduler: Scheduler[Job],
+        executor: Executor,
+        speculator: Speculator | None = None,
+        overlaps: bool = False,
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
         self.jobs: dict[str, Job] = {}
-        self._speculation = Speculation(scheduler.pool, draft_budget)
-        self._overlap = Overlap(scheduler, self._speculation, overlaps)
+        self.speculator = speculator or Speculator(scheduler.pool)
+        self._overlap = Overlap(scheduler, self.speculator, overlaps)
         self._updates: list[Update] = []
         self._lock = threading.RLock()
         self._only_id: str | None = None  # Set by `run_only`.
@@ -34,17 +39,23 @@ class StepLoop:
 
     def step(self) -> None:
         """With overlap, a step's updates usually come from the next call."""
-        plan = self._schedule()
-        for result in self._execute(plan):
+        chunks, drafts = self._schedule()
+        self.speculator.fill(drafts, chunks)
+        for result in self._execute(self._plan(chunks, drafts)):
             self._record(result)
+        self.speculator.learn(drafts, chunks)
 
-    def _schedule(self) -> Plan:
+    def _schedule(self) -> tuple[list[Chunk[Job]], list[Draft]]:
         with self._lock:
             chunks = [chunk for chunk in self.scheduler.schedule() if self._may_run(chunk.job)]
-            candidates = self._speculation.candidates(chunks)
+            candidates = self.speculator.candidates(chunks)
             should_draft = candidates and self._overlap.allows_drafts(candidates)
-            drafts = self._speculation.draft(candidates, chunks) if should_draft else {}
-            return Plan.of(chunks, drafts)
+            return chunks, self.speculator.plan(candidates, chunks) if should_draft else []
+
+    def _plan(self, chunks: list[Chunk[Job]], drafts: list[Draft]) -> Plan:
+        with self._lock:
+            not_cancelled = [chunk for chunk in chunks if chunk.job.running]
+            return Plan.of(not_cancelled, {draft.job: draft.token_ids for draft in drafts})
 
     def _execute(self, plan: Plan) -> Iterator[StepResult]:
         """Each result is recorded before sampling goes on, so that samplers and grammars see a job's whole text."""
@@ -62,7 +73,7 @@ class StepLoop:
                     return
             self.executor.collect(result)
             yield result
-            entries = self._speculation.verify(result)
+            entries = self.speculator.verify(result)
 
     def _record(self, result: StepResult) -> None:
         with self._lock:
@@ -82,7 +93,13 @@ class StepLoop:
 
     def stats(self) -> Stats:
         pool = self.scheduler.pool
-        return Stats(len(self.jobs), 1 - pool.free / pool.size, self.scheduler.preemptions)
+        return Stats(
+            jobs=len(self.jobs),
+            cache_use=1 - pool.free / pool.size,
+            preemptions=self.scheduler.preemptions,
+            drafted_tokens=self.speculator.drafted_tokens,
+            accepted_tokens=self.speculator.accepted_tokens,
+        )
 
     def room(self, priority: Priority, arrival: int | None = None) -> Room:
         with self._lock:

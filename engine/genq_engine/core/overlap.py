@@ -7,13 +7,13 @@ with a placeholder for each token that it is drawing. The executor replaces the 
 from genq_engine.core.job import Job
 from genq_engine.core.plan import ResultEntry, StepResult
 from genq_engine.core.scheduler import Scheduler
-from genq_engine.core.speculation import Speculation
+from genq_engine.core.speculation.speculator import Speculator
 
 
 class Overlap:
-    def __init__(self, scheduler: Scheduler[Job], speculation: Speculation, is_on: bool) -> None:
+    def __init__(self, scheduler: Scheduler[Job], speculator: Speculator, is_on: bool) -> None:
         self._scheduler = scheduler
-        self._speculation = speculation
+        self._speculator = speculator
         self._is_on = is_on
         self._in_flight: StepResult | None = None
 
@@ -21,14 +21,14 @@ class Overlap:
         """A draft is made from a job's last token, so a step with drafts cannot overlap the step before it."""
         if not self._is_on:
             return True
-        return self._in_flight is None and self._speculation.would_help_most(jobs)
+        return self._in_flight is None and self._speculator.would_help_most(jobs)
 
     def defer(self, result: StepResult) -> bool:
         """Leave a result in flight until the next step. False if it has to be recorded now."""
         if not self._is_on or not all(map(_can_be_planned_past, result)):
             return False
         entries = [outcome.planned for outcome in result]
-        if self._speculation.would_help_most([entry.job for entry in entries if entry.draws]):
+        if self._speculator.would_help_most([entry.job for entry in entries if entry.draws]):
             return False
         for entry in entries:
             if entry.job.running:

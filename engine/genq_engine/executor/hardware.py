@@ -28,13 +28,18 @@ class _Defaults(NamedTuple):
     max_jobs: int
     chunk_size: int
     draft_budget: int  # A step with up to this many tokens costs little more than a step with one.
+    measured_draft_budget: int  # With a draft model, measured costs set the length of drafts, within this.
     memory_share: float  # The share of free memory that goes to the KV cache.
     overlaps: bool
 
 
 # A worker shares the host's memory with other programs, but has a GPU's memory to itself.
-_CPU = _Defaults(max_jobs=64, chunk_size=256, draft_budget=18, memory_share=0.25, overlaps=False)
-_ACCELERATOR = _Defaults(max_jobs=256, chunk_size=2048, draft_budget=128, memory_share=0.9, overlaps=True)
+_CPU = _Defaults(
+    max_jobs=64, chunk_size=256, draft_budget=18, measured_draft_budget=64, memory_share=0.25, overlaps=False
+)
+_ACCELERATOR = _Defaults(
+    max_jobs=256, chunk_size=2048, draft_budget=128, measured_draft_budget=128, memory_share=0.9, overlaps=True
+)
 _LEAST_BREAK_EVEN = 2048  # A model that breaks even sooner is so small that its steps are quick anyway.
 _SCORED_LOGITS = 2**26  # The most logits that one step computes for `prompt_logprobs`.
 _MOST_REPLAYED = 512  # A step with more tokens takes longer to run than to launch, so a graph would gain nothing.
@@ -47,6 +52,11 @@ class StepSizes(NamedTuple):
     draft_budget: int  # Drafts fill a step up to this many tokens.
     replayed_tokens: int  # The largest step that gets a CUDA graph.
     overlaps: bool  # Whether a step may be launched before the last one's tokens are known.
+
+    @property
+    def max_draws(self) -> int:
+        """The most tokens in one call of the sampler: one for each job, and one for each drafted token."""
+        return max(self.max_jobs, self.draft_budget)
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -119,11 +129,12 @@ def size_steps(settings: EngineSettings, device: torch.device, vocab_size: int) 
     defaults = _defaults_for(device)
     max_jobs = settings.max_jobs or defaults.max_jobs
     chunk_size = settings.chunk_size or defaults.chunk_size
+    draft_budget = defaults.measured_draft_budget if settings.draft_model else defaults.draft_budget
     return StepSizes(
         max_jobs=max_jobs,
         chunk_size=1 << (chunk_size - 1).bit_length(),  # Rounded up to a power of two.
         max_scored=max(1, _SCORED_LOGITS // vocab_size),
-        draft_budget=defaults.draft_budget if settings.speculation else 0,
+        draft_budget=draft_budget if settings.speculation else 0,
         replayed_tokens=min(max_jobs + defaults.draft_budget, _MOST_REPLAYED) if settings.cuda_graphs else 0,
         overlaps=defaults.overlaps if settings.overlap is None else settings.overlap,
     )

@@ -1,12 +1,17 @@
 """The executor that takes a plan through the model and the sampler."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from genq_engine.core.job import Job
 from genq_engine.core.plan import Plan, PlanEntry, ResultEntry, Segment, StepResult
 from genq_engine.executor.hardware import use_device
+from genq_engine.executor.model_runner import ModelRunner
+from genq_engine.executor.rows_ahead import has_predictable_rows, is_same_row, row_ahead
 from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import Batch, Embedded, Span
@@ -15,39 +20,53 @@ from genq_engine.models.decoder import Decoder
 from genq_engine.sampling.chain import Row
 from genq_engine.sampling.restrictions import bits_of
 from genq_engine.sampling.row_settings import RowSettings
-from genq_engine.sampling.sampler import NO_TOKEN, Drawn, Sampler, guide
+from genq_engine.sampling.sampler import NO_TOKEN, Drawn, guide
 from genq_engine.sampling.scoring import Scorer
 from genq_protocol import JobFailed
 from genq_protocol.limits import MAX_TOP_LOGPROBS
 
-# A job downloads a pair of numbers for its draw, for that token's log-probability, and for each of the top tokens.
-_MOST_FLOATS_PER_JOB = 2 * (2 + MAX_TOP_LOGPROBS)
+# A draw downloads a pair of numbers for its token, for that token's log-probability, and for each of the top tokens.
+_MOST_FLOATS_PER_DRAW = 2 * (2 + MAX_TOP_LOGPROBS)
+
+
+class _WantedDraw(NamedTuple):
+    job: Job
+    logit_row: int
+    row: Row
+
+
+class _Draw(NamedTuple):
+    """A draw that has reached the host."""
+
+    row: Row
+    drawn: list[float]  # The token's id and probability.
+    scores: list[float] | None  # For its log-probabilities, if the job wants them.
 
 
 class _PendingDraws(NamedTuple):
     """Tokens that the device has been told to draw, and that the host has not collected."""
 
     outcomes: list[ResultEntry]
-    drawn: Tensor  # [outcomes, 2]: each token's id and probability.
+    wanted: list[_WantedDraw]  # One for each outcome, and then those that are drawn ahead.
+    drawn: Tensor  # [wanted, 2]: each token's id and probability.
     download: Download  # Of `drawn`, and then of the log-probabilities for the jobs that want them.
 
 
-class ModelExecutor:
-    """An `Executor`. With the usual sampling settings, only `collect` waits for the device."""
+class ModelExecutor(ModelRunner):
+    """An `Executor`. With the usual sampling settings, only `collect` waits for the device.
 
-    def __init__(self, decoder: Decoder, kernels: Kernels, blocks: int, vocabulary: Vocabulary, max_jobs: int) -> None:
-        self.decoder = decoder
-        self.kernels = kernels
-        self.caches = [kernels.new_cache(layer, blocks) for layer in decoder.layers]
-        self.bound_decoder = kernels.bind(decoder, self.caches)  # It replays recorded steps where it can.
-        self._vocab_size = vocabulary.size
-        self._sampler = Sampler(kernels)
+    Where it can, it draws ahead for all of a draft's positions at once. Such a draw is used only if the job comes to
+    ask for that position with the very row that was predicted for it.
+    """
+
+    def __init__(self, decoder: Decoder, kernels: Kernels, blocks: int, vocabulary: Vocabulary, max_draws: int) -> None:
+        super().__init__(decoder, kernels, blocks, vocabulary.size)
         self._scorer = Scorer(kernels, vocabulary)
-        self._threads = torch.get_num_threads()
         self._pending: _PendingDraws | None = None
+        self._drawn_ahead: dict[int, _Draw] = {}  # By row of this step's logits.
         # One buffer is enough, since each download is collected before the next begins.
         self._download_buffer = torch.empty(
-            max_jobs * _MOST_FLOATS_PER_JOB, dtype=torch.float32, pin_memory=kernels.device.type == "cuda"
+            max_draws * _MOST_FLOATS_PER_DRAW, dtype=torch.float32, pin_memory=kernels.device.type == "cuda"
         )
         self.warm_up()
 
@@ -61,25 +80,37 @@ class ModelExecutor:
         for outcome in result:
             if outcome.planned.scored_ids:
                 self._score_prompt(outcome, logits)
-        drawing, rows = _sampler_rows(result)
-        if drawing:
-            tables = self._draw(logits, [outcome.planned for outcome in drawing], rows)
-            self._pending = _PendingDraws(drawing, tables[0], Download(tables, self._download_buffer))
+        if not entries[0].accepted:  # This is the step's first call.
+            self._drawn_ahead.clear()
+
+        outcomes, wanted, ahead = [], [], []
+        for outcome, row in _sampler_rows(result):
+            entry = outcome.planned
+            early = self._drawn_ahead.get(entry.row)
+            if early and is_same_row(early.row, row):
+                self._fill_in(outcome, early)
+            else:
+                outcomes.append(outcome)
+                wanted.append(_WantedDraw(entry.job, entry.row, row))
+                ahead += _draws_ahead(entry, row)
+        if wanted:
+            may_overwrite = not any(entry.draft for entry in entries)
+            tables = self._draw(logits, wanted + ahead, may_overwrite)
+            self._pending = _PendingDraws(outcomes, wanted + ahead, tables[0], Download(tables, self._download_buffer))
         return result
 
     def collect(self, result: StepResult) -> None:
         pending, self._pending = self._pending, None
         if pending is None:
             return
-        drawn, *scores = pending.download.wait()
-        for outcome, row in zip(pending.outcomes, drawn, strict=True):
-            outcome.token_id, outcome.probability = Drawn.read(row)
-            outcome.met_nan |= outcome.token_id == NO_TOKEN
-        if scores:
-            scored = [outcome for outcome in pending.outcomes if _wants_logprobs(outcome.planned)]
-            for outcome, row in zip(scored, scores[0], strict=True):
-                outcome.logprob = self._scorer.entry(row, outcome.planned.job.sampling.logprobs or 0)
-                outcome.met_nan |= outcome.logprob is None
+        drawn_rows, *score_tables = pending.download.wait()
+        score_rows = chain.from_iterable(score_tables)
+        for index, (wanted, drawn) in enumerate(zip(pending.wanted, drawn_rows, strict=True)):
+            draw = _Draw(wanted.row, drawn, next(score_rows) if _wants_logprobs(wanted.job) else None)
+            if index < len(pending.outcomes):
+                self._fill_in(pending.outcomes[index], draw)
+            else:
+                self._drawn_ahead[wanted.logit_row] = draw
 
     def pack(self, plan: Plan) -> Batch:
         spans = [
@@ -87,24 +118,19 @@ class ModelExecutor:
             for entry in plan.entries
             for segment in entry.segments
         ]
-        batch = Batch.pack(spans, self.kernels.block_size, self.kernels.device)
+        batch = self.batch_of(spans)
         if self._pending:
             _replace_placeholders(batch, plan, self._pending)
         return batch
 
     @torch.inference_mode()
-    def run(self, batch: Batch) -> Tensor:
-        self.kernels.use_threads(self._threads)
-        return self.bound_decoder(batch)[:, : self._vocab_size]
-
-    @torch.inference_mode()
     def warm_up(self) -> None:
         """Compile or load the kernels now, and not while the first job waits."""
         prompt = Span([0] * 8, start=0, blocks=[0], logits=1)
-        logits = self.run(Batch.pack([prompt], self.kernels.block_size, self.kernels.device))
-        for allowed in (None, bits_of([0], self._vocab_size)):  # A restricted row uses the float32 kernels.
-            for settings in (RowSettings(top_k=2), RowSettings(typical_p=0.5, min_keep=self._vocab_size)):
-                self._sampler.sample(logits, [Row(settings, allowed)])
+        logits = self.run(self.batch_of([prompt]))
+        for allowed in (None, bits_of([0], self.vocab_size)):  # A restricted row uses the float32 kernels.
+            for settings in (RowSettings(top_k=2), RowSettings(typical_p=0.5, min_keep=self.vocab_size)):
+                self.sampler.sample(logits, [Row(settings, allowed)])
 
     def _score_prompt(self, outcome: ResultEntry, logits: Tensor) -> None:
         entry = outcome.planned
@@ -114,16 +140,24 @@ class ModelExecutor:
         outcome.prompt_logprobs = [score for score in scores if score]
         outcome.met_nan = len(outcome.prompt_logprobs) < count
 
-    def _draw(self, logits: Tensor, entries: list[PlanEntry], rows: list[Row]) -> list[Tensor]:
+    def _draw(self, logits: Tensor, wanted: list[_WantedDraw], may_overwrite: bool) -> list[Tensor]:
         """The table of draws, followed by a table of log-probabilities if any job wants them."""
-        scored = [index for index, entry in enumerate(entries) if _wants_logprobs(entry)]
+        rows = [each.row for each in wanted]
+        scored = [index for index, each in enumerate(wanted) if _wants_logprobs(each.job)]
         if not scored:
-            return [self._sampler.draw(_logits_to_sample(logits, entries), rows)]
-        raw = _copy_rows(logits, [entries[index].row for index in scored])  # The sampler overwrites the originals.
-        drawn = self._sampler.draw(_logits_to_sample(logits, entries), rows)
+            return [self.sampler.draw(_logits_to_sample(logits, wanted, may_overwrite), rows)]
+        raw = _copy_rows(logits, [wanted[index].logit_row for index in scored])  # The sampler overwrites the originals.
+        drawn = self.sampler.draw(_logits_to_sample(logits, wanted, may_overwrite), rows)
         token_ids = _copy_rows(drawn, scored)[:, 0].long()
-        top_tokens = max(entry.job.sampling.logprobs or 0 for entry in entries)
+        top_tokens = max(each.job.sampling.logprobs or 0 for each in wanted)
         return [drawn, self._scorer.measure(raw, token_ids, top_tokens)]
+
+    def _fill_in(self, outcome: ResultEntry, draw: _Draw) -> None:
+        outcome.token_id, outcome.probability = Drawn.read(draw.drawn)
+        outcome.met_nan |= outcome.token_id == NO_TOKEN
+        if draw.scores:
+            outcome.logprob = self._scorer.entry(draw.scores, outcome.planned.job.sampling.logprobs or 0)
+            outcome.met_nan |= outcome.logprob is None
 
 
 def _image_rows(entry: PlanEntry, segment: Segment) -> list[Embedded]:
@@ -149,35 +183,43 @@ def _replace_placeholders(batch: Batch, plan: Plan, pending: _PendingDraws) -> N
         batch.token_ids[places] = pending.drawn[rows, 0].long()
 
 
-def _sampler_rows(result: StepResult) -> tuple[list[ResultEntry], list[Row]]:
+def _sampler_rows(result: StepResult) -> Iterator[tuple[ResultEntry, Row]]:
     """The entries that draw a token, and the sampler's input for each. A GPU runs the forward pass meanwhile."""
-    drawing, rows = [], []
     for outcome in result:
         if outcome.planned.draws:
             try:
-                rows.append(outcome.planned.job.next_row())
+                yield outcome, outcome.planned.job.next_row()
             except JobFailed as failure:
                 outcome.failure = failure
-            else:
-                drawing.append(outcome)
-    return drawing, rows
 
 
-def _logits_to_sample(logits: Tensor, entries: list[PlanEntry]) -> Tensor:
-    """One row for each entry. A guided job's row is steered away from its negative prompt's."""
-    own = logits if len(entries) == len(logits) else _copy_rows(logits, [entry.row for entry in entries])
-    guided = [index for index, entry in enumerate(entries) if len(entry.job.sequences) > 1]
+def _draws_ahead(entry: PlanEntry, next_row: Row) -> list[_WantedDraw]:
+    """The draws that the job will need after its next one, if the rest of its draft is right."""
+    unverified = len(entry.draft) - entry.accepted
+    if not unverified or not has_predictable_rows(entry.job):
+        return []
+    return [
+        _WantedDraw(entry.job, entry.row + ahead, row_ahead(entry.job, next_row, ahead))
+        for ahead in range(1, unverified + 1)
+    ]
+
+
+def _logits_to_sample(logits: Tensor, wanted: list[_WantedDraw], may_overwrite: bool) -> Tensor:
+    """One row for each draw. A guided job's row is steered away from its negative prompt's."""
+    needs_no_copy = may_overwrite and len(wanted) == len(logits)
+    own = logits if needs_no_copy else _copy_rows(logits, [each.logit_row for each in wanted])
+    guided = [index for index, each in enumerate(wanted) if len(each.job.sequences) > 1]
     if guided:
         own = own.float()
-        negative = _copy_rows(logits, [entries[index].row + 1 for index in guided]).float()
-        scales = [entries[index].job.sampling.guidance_scale or 0 for index in guided]
+        negative = _copy_rows(logits, [wanted[index].logit_row + 1 for index in guided]).float()
+        scales = [wanted[index].job.sampling.guidance_scale or 0 for index in guided]
         places = upload_indices(guided, own.device)
         own[places] = guide(own[places], negative, scales)
     return own
 
 
-def _wants_logprobs(entry: PlanEntry) -> bool:
-    return entry.job.sampling.logprobs is not None
+def _wants_logprobs(job: Job) -> bool:
+    return job.sampling.logprobs is not None
 
 
 def _copy_rows(table: Tensor, rows: list[int]) -> Tensor:
