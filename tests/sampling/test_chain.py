@@ -3,6 +3,7 @@
 import math
 import pickle
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,34 +14,14 @@ from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.sampling.breakers import breakers_for
 from genq_protocol import Request, Sampling
 from tests.sampling.plain import plain_chain, plain_dry
+from tests.sampling.random_settings import random_params
 from tests.support.engines import generate, greedy, load, random_ids
 from tests.support.models import SMOL, Truth, save_tiny
 from tests.support.sampling import SAMPLERS, assert_same_logits, before_the_draw, make_chain
 
-CHOICES = {
-    "logit_bias": [{1: 3.0, 2: False}],
-    "allowed_token_ids": [list(range(0, 600, 3)), [1, 3, 5]],
-    "repeat_penalty": [1.3],
-    "repeat_last_n": [-1, 0, 5],
-    "frequency_penalty": [0.4, -0.2],
-    "penalize_prompt": [False],
-    "dry_multiplier": [0.8],
-    "top_n_sigma": [1.0, 3.0],
-    "top_k": [1, 7, 128, 129, 550],
-    "typical_p": [0, 0.3, 0.9],
-    "top_p": [0, 0.5, 0.97],
-    "min_p": [0.001, 0.3],
-    "min_keep": [3, 200],
-    "xtc_probability": [1],
-    "xtc_threshold": [0.01, 0.2],
-    "temperature": [0, 0.6, 2],
-    "dynatemp_range": [0.5],
-    "dynatemp_exponent": [0, 2],
-}
 
-
-def live(logits, **params):
-    (row,) = before_the_draw([logits], [make_chain(params, len(logits))])
+def live_tokens(kernels, logits, **params):
+    (row,) = before_the_draw([logits], [make_chain(params, len(logits))], kernels)
     return [token for token, logit in enumerate(row) if logit is not None]
 
 
@@ -48,9 +29,7 @@ def live(logits, **params):
 def test_random_settings_in_one_batch_equal_the_plain_chain(kernels):
     rng, size, jobs = random.Random(0), 600, []
     for n in range(400):
-        params = {name: rng.choice(values) for name, values in CHOICES.items() if rng.random() < 0.3}
-        if n % 8 == 0:
-            params |= {"mirostat": 1 + n // 8 % 2, "mirostat_tau": rng.choice([1, 3, 6]), "temperature": 0.9}
+        params = random_params(rng, n)
         spread = rng.choice([0.5, 2, 5])
         logits = torch.tensor([rng.gauss(0, spread) for _ in range(size)]).tolist()
         jobs.append((logits, params, rng.choices(range(4), k=30), rng.choices(range(4), k=10)))
@@ -81,19 +60,24 @@ def test_dry_updated_token_by_token_equals_dry_computed_from_scratch(seed):
 @pytest.mark.parametrize(
     "more", [{}, {"temperature": 0.01}, {"top_n_sigma": 3, "typical_p": 0.99, "dynatemp_range": 1}]
 )
-def test_thousands_of_one_token_saturate_and_do_not_overflow(more):
+@pytest.mark.parametrize("kernels", SAMPLERS)
+def test_thousands_of_one_token_saturate_and_do_not_overflow(more, kernels):
     chain = make_chain({"dry_multiplier": 1e10} | more, 3, [1] * 4000, [1] * 4000)
-    (row,) = before_the_draw([[0.0, 50.0, 0.0]], [chain])
+    (row,) = before_the_draw([[0.0, 50.0, 0.0]], [chain], kernels)
     assert row == [0, None if "typical_p" in more else pytest.approx(-3.4e38), 0]
 
 
-def test_huge_settings_leave_every_logit_finite():
+@pytest.mark.parametrize("kernels", SAMPLERS)
+def test_huge_settings_leave_every_logit_finite(kernels):
     params = {"logit_bias": [(0, 1e308), (0, 1e308)], "repeat_penalty": 1e-300, "frequency_penalty": -1e308}
-    (row,) = before_the_draw([[1.0, -1.0, 0.0]], [make_chain(params | {"temperature": 1e-20}, 3, [0, 0, 1, 2, 2])])
+    chain = make_chain(params | {"temperature": 1e-20}, 3, [0, 0, 1, 2, 2])
+    (row,) = before_the_draw([[1.0, -1.0, 0.0]], [chain], kernels)
     assert row == pytest.approx([3.4e38] * 3)
 
 
-def test_cut_offs_and_ties():
+@pytest.mark.parametrize("kernels", SAMPLERS)
+def test_cut_offs_and_ties(kernels):
+    live = partial(live_tokens, kernels)
     even = [0.0] * 4
     assert live(even, top_p=0.5) == [0, 1]  # Top-p stops on reaching the mass.
     assert live(even, typical_p=0.5) == [0, 1, 2]  # Typical-p must exceed the mass.
@@ -109,10 +93,11 @@ def test_cut_offs_and_ties():
     assert live([-0.0, 0.0] * 1000, top_k=600) == list(range(600))
 
 
-def test_a_removed_token_does_not_count_in_later_stages():
+@pytest.mark.parametrize("kernels", SAMPLERS)
+def test_a_removed_token_does_not_count_in_later_stages(kernels):
     logits, params = [2.0, 1.0, 0.0], {"dynatemp_range": 0.9, "typical_p": 0.99, "top_n_sigma": 5}
-    (alone,) = before_the_draw([logits], [make_chain(params, 3)])
-    (with_banned,) = before_the_draw([[*logits, 9.0]], [make_chain(params | {"logit_bias": {3: False}}, 4)])
+    (alone,) = before_the_draw([logits], [make_chain(params, 3)], kernels)
+    (with_banned,) = before_the_draw([[*logits, 9.0]], [make_chain(params | {"logit_bias": {3: False}}, 4)], kernels)
     assert_same_logits(with_banned, [*alone, None])
 
 

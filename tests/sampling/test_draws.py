@@ -30,12 +30,12 @@ CHAINS = [
 ]
 
 
-def sample(logits, chains, positions=None):
+def sample(logits, chains, kernels, positions=None):
     rows = [
         make_chain(chain, logits.shape[1], written=[0] * position).next_row()
         for chain, position in zip(chains, positions or range(len(chains)), strict=True)
     ]
-    return [drawn.token_id for drawn in SAMPLERS["cpu"].sample(logits.clone(), rows)]
+    return [drawn.token_id for drawn in SAMPLERS[kernels].sample(logits.clone(), rows)]
 
 
 def draw_many(logits, params, draws):
@@ -56,11 +56,12 @@ def test_draws_follow_the_filtered_distribution(chain):
         assert abs(counts[token] - draws * p) < 4.5 * math.sqrt(draws * p) + 2
 
 
-def test_a_row_draws_the_same_alone_and_in_a_mixed_batch():
+@pytest.mark.parametrize("kernels", SAMPLERS)
+def test_a_row_draws_the_same_alone_and_in_a_mixed_batch(kernels):
     chains = [chain | {"seed": seed} for seed in range(5) for chain in [*CHAINS, {"temperature": 0}]]
     logits = 2 * torch.randn(len(chains), 3000, generator=torch.Generator().manual_seed(0))
-    alone = [sample(logits[row, None], [chain], [row])[0] for row, chain in enumerate(chains)]
-    assert sample(logits, chains) == alone
+    alone = [sample(logits[row, None], [chain], kernels, [row])[0] for row, chain in enumerate(chains)]
+    assert sample(logits, chains, kernels) == alone
 
 
 @pytest.mark.parametrize(
@@ -83,10 +84,11 @@ def test_ties_go_to_the_lower_id_and_top_p_stops_on_reaching_its_mass():
 
 
 @pytest.mark.parametrize("chain", [*CHAINS, {"temperature": 0}], ids=str)
-def test_a_non_finite_row_gives_no_token_and_spares_the_rest(chain):
+@pytest.mark.parametrize("kernels", SAMPLERS)
+def test_a_non_finite_row_gives_no_token_and_spares_the_rest(chain, kernels):
     logits = torch.zeros(4, 300)
     logits[0, 299], logits[1, 7], logits[2], logits[3, 42] = torch.nan, torch.inf, -torch.inf, 1e4
-    assert sample(logits, [chain] * 4) == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 42]
+    assert sample(logits, [chain] * 4, kernels) == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 42]
 
 
 @pytest.mark.parametrize("field", ["temperature", "top_p", "min_p", "top_n_sigma", "dry_base", "guidance_scale"])

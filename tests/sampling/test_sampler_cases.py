@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.sampling import SAMPLERS, assert_same_logits, before_the_draw, make_chain
+from tests.support.sampling import assert_same_logits, before_the_draw, make_chain
 
 LINES = (Path(__file__).parents[1] / "data/sampler_cases.jsonl").read_text().splitlines()
 CASES = [json.loads(line) for line in LINES if line.strip()]
@@ -25,12 +25,11 @@ def test_sampler_cases_singly_whether_the_history_was_prompt_or_output(case):
         assert_same_logits(got, case["expected"])
 
 
-@pytest.mark.parametrize("kernels", SAMPLERS)
-@pytest.mark.parametrize("shortlist", [128, 2])
+@pytest.mark.parametrize(("kernels", "shortlist"), [("cpu", 128), ("reference", 128), ("reference", 2)])
 def test_sampler_cases_as_one_mixed_batch(kernels, shortlist, monkeypatch):
-    """With a shortlist of 2, these small vocabularies take the same paths as a real vocabulary."""
-    monkeypatch.setattr("genq_engine.sampling.sampler._SHORTLIST", shortlist)
-    monkeypatch.setattr("genq_engine.sampling.sampler._WIDENING", 2)
+    """With a shortlist of 2, the reference takes the same paths on these small vocabularies as on a real one."""
+    monkeypatch.setattr("genq_engine.kernels.chain.shortlists._SHORTLIST", shortlist)
+    monkeypatch.setattr("genq_engine.kernels.chain.shortlists._WIDENING", 2)
     for _, same_size in groupby(sorted(CASES, key=vocab_size), key=vocab_size):
         cases = list(same_size)
         rows = before_the_draw([case["logits"] for case in cases], list(map(chain_of, cases)), kernels)

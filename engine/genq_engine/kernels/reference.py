@@ -1,6 +1,6 @@
 """Every kernel in plain torch. These run on any device, and define what the fast kernels must compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -9,6 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm, StepLimits, Summary
+from genq_engine.kernels.chain.saturation import LARGEST
+from genq_engine.kernels.chain.settings import FilterSettings
+from genq_engine.kernels.chain.shortlists import Candidates, Shortlists
 
 Linear = Callable[[Tensor], Tensor]
 Forward = Callable[[Batch], Tensor]
@@ -105,6 +108,30 @@ class Kernels:
                 distance = batch.positions[rows, None] - seen
                 out[rows] = _attend(query[rows].float(), keys, values, distance, layer)
         return out
+
+    def sample(self, logits: Tensor, settings: Sequence[FilterSettings]) -> Tensor:
+        """Run each row's filters, and draw from the tokens that they keep. `logits` may be overwritten.
+
+        Returns [rows, 2] float32: each token's id, and its probability among the kept tokens. A row that has a NaN,
+        or whose best logit is not finite, gets the probability NaN and some id within the vocabulary.
+        """
+        return Shortlists(self).sample(logits, settings)
+
+    def run_filters(self, logits: Tensor, settings: Sequence[FilterSettings]) -> Iterator[Candidates]:
+        """The logits that `sample` draws from. A row may be yielded several times, and only the last one counts."""
+        return Shortlists(self).run_filters(logits, settings)
+
+    def log_probabilities(self, logits: Tensor, token_ids: Tensor, top_count: int) -> Tensor:
+        """Score one token of each row, and its `top_count` best tokens.
+
+        Each float32 row of the result has that token's id, the best tokens' ids, and then all their log-probabilities.
+        Those are NaN if the row has a NaN, or if its best logit is not finite.
+        """
+        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+        _, top_ids = self.top_k(logits, top_count)
+        ids = torch.cat([token_ids[:, None], top_ids], dim=1)
+        values = logprobs.gather(1, ids).clamp_(min=-LARGEST)  # JSON has no infinity.
+        return torch.cat([ids.float(), values], dim=1)
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Each row's best logits as float32, and their ids. NaN ranks first, and the lower id wins a tie."""

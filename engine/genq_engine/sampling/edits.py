@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from genq_engine.kernels.chain.saturation import LARGEST, saturated
 from genq_engine.kernels.transfer import upload
-
-# Logits are clamped to this size, because an overflow to -inf would remove a token and one to +inf would give NaN.
-LARGEST = 3.4e38
 
 
 class Edit(NamedTuple):
@@ -44,8 +42,3 @@ def apply_edits(logits: Tensor, by_row: Mapping[int, Edit]) -> None:
     before = logits[rows, token_ids]
     after = torch.where(before > 0, before / repeat, before * repeat) - amount
     logits[rows, token_ids] = saturated(after, before)
-
-
-def saturated(after: Tensor, before: Tensor) -> Tensor:
-    """`after` clamped to finite values, except that an infinite value of `before` is kept. Overwrites `after`."""
-    return after.clamp_(-LARGEST, LARGEST).where(before.abs() != torch.inf, before)

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.transfer import upload_indices
-from genq_engine.sampling.edits import LARGEST
 from genq_protocol.logprobs import Logprob, TopLogprob
 
 
@@ -24,15 +22,8 @@ class Scorer:
         return list(map(self.entry, table.tolist(), top_counts))
 
     def measure(self, logits: Tensor, token_ids: Tensor, top_count: int) -> Tensor:
-        """The part of `score` that runs on the device.
-
-        Each row of the result holds the scored token's id, the best tokens' ids, and then all their log-probabilities.
-        """
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
-        _, top_ids = self._kernels.top_k(logits, min(max(1, top_count), logits.shape[1]))
-        ids = torch.cat([token_ids[:, None], top_ids], dim=1)
-        values = logprobs.gather(1, ids).clamp_(min=-LARGEST)  # JSON has no infinity.
-        return torch.cat([ids.float(), values], dim=1)
+        """The part of `score` that runs on the device. `Kernels.log_probabilities` describes the result."""
+        return self._kernels.log_probabilities(logits, token_ids, min(max(1, top_count), logits.shape[1]))
 
     def entry(self, row: list[float], top_count: int) -> Logprob | None:
         """Read one row of the result of `measure`. Returns None if the logits held a NaN."""

@@ -1,18 +1,35 @@
-"""The sampler's passes over a whole vocabulary, each fused so that a row is read from memory once."""
+"""The sampler's kernels. One thread takes a row from its logits to its result, and reads no other row.
+
+So a result cannot depend on the batch, on the row's place in it, or on the number of threads. Every dtype is widened
+to float32 first, so it does not matter whether the caller has done that already.
+"""
+
+import math
+import threading
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from genq_engine.kernels.batch import Summary
-from genq_engine.kernels.cpu.compiler import inlined, reduction
+from genq_engine.kernels.chain.saturation import LARGEST, REMOVED
+from genq_engine.kernels.chain.settings import FilterSettings
+from genq_engine.kernels.cpu import filters
+from genq_engine.kernels.cpu.compiler import inlined
 from genq_engine.kernels.cpu.launch import kernel
-from genq_engine.kernels.cpu.simd import LANES, Pointer, exp, lane_max, larger, load, pointer, scratch, splat
-from genq_engine.kernels.cpu.tensors import FLOAT32, INT32, INT64, ROW_GRAIN
+from genq_engine.kernels.cpu.scratch import Scratch, ScratchMemory, scratch_of
+from genq_engine.kernels.cpu.simd import Pointer, pointer, read
+from genq_engine.kernels.cpu.sync import fetch_add
+from genq_engine.kernels.cpu.tensors import FLOAT32, INT32, INT64, LIKE, ROW_GRAIN, Like
+from genq_engine.kernels.cpu.tokens import INFINITY, Tokens, keep_few, mass_of
 
-_REMOVED = np.float32(-np.inf)
-_RUN = 512  # A row is processed in runs of this many logits, whose weights fit on the stack.
-_GRAIN = 2
+_REMOVED = np.float32(REMOVED)
+_SETTINGS = FilterSettings._make(map(float, FilterSettings()))  # The kernel reads each setting as a float64.
+_LOGITS_PER_THREAD = 2**15  # With fewer than this, waking a thread costs more than it saves.
+
+_caller = threading.local()  # Each calling thread keeps its own scratch memory, so that engines can sample at once.
 
 
 def remove_disallowed(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
@@ -23,19 +40,46 @@ def remove_disallowed(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
     _remove_disallowed(len(rows), ROW_GRAIN, *addresses, logits.stride(0), size, width // 4)
 
 
-def summarise(logits: Tensor) -> Summary:
-    out = torch.empty(len(logits), len(Summary._fields), dtype=torch.float32)
-    _summarise(len(logits), _GRAIN, out.data_ptr(), logits.data_ptr(), logits.shape[1])
-    return Summary(*out.split(1, dim=1))
+def sample(logits: Tensor, settings: Sequence[FilterSettings], kept: Tensor | None = None) -> Tensor:
+    """If `kept` is given, the logits that the filters keep are also written to their places in it."""
+    drawn = torch.empty(len(settings), 2, dtype=torch.float32)
+    table = array("d", list(chain.from_iterable(settings)))
+    kept_address = 0 if kept is None else kept.data_ptr()
+    _for_each_row(_sample, logits, len(settings), table.buffer_info()[0], drawn.data_ptr(), kept_address)
+    return drawn
 
 
-def draw(logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    rows, size = logits.shape
-    columns = torch.empty(rows, 1, dtype=torch.int64)
-    probabilities = torch.empty(rows, 1, dtype=torch.float32)
-    addresses = columns.data_ptr(), probabilities.data_ptr(), logits.data_ptr(), draws.data_ptr()
-    _draw(rows, _GRAIN if size > _RUN else rows, *addresses, size)
-    return columns, probabilities
+def log_probabilities(logits: Tensor, token_ids: Tensor, top_count: int) -> Tensor:
+    token_ids = token_ids.long().contiguous()
+    size = logits.shape[1]
+    if not 0 < top_count <= size or not all(0 <= token_id < size for token_id in token_ids.tolist()):
+        raise ValueError(f"The scored tokens and the {top_count} best ones must be in the vocabulary of {size}.")
+    table = torch.empty(len(token_ids), 2 * (1 + top_count), dtype=torch.float32)
+    _for_each_row(_log_probabilities, logits, len(token_ids), token_ids.data_ptr(), top_count, table.data_ptr())
+    return table
+
+
+def _for_each_row(launch: Callable[..., None], logits: Tensor, rows: int, *arguments: int) -> None:
+    """Launch one task for each thread. A task has its own scratch memory, and takes rows until none is left."""
+    if rows > logits.shape[0]:
+        raise ValueError(f"{rows} rows of logits are needed, but there are {logits.shape[0]}.")
+    if logits.dtype not in LIKE or logits.stride(1) != 1:
+        logits = logits.float().contiguous()
+    size = logits.shape[1]
+    threads = min(torch.get_num_threads(), rows, 1 + rows * size // _LOGITS_PER_THREAD)
+    memory = _scratch_memory(threads, size)
+    next_row = array("q", [0])
+    source = logits.data_ptr(), logits.stride(0), size, logits.itemsize
+    shared = memory.address, memory.buffer_bytes, next_row.buffer_info()[0], rows
+    launch(threads, 1, *shared, *source, *arguments, LIKE[logits.dtype])
+
+
+def _scratch_memory(threads: int, vocab_size: int) -> ScratchMemory:
+    memory: ScratchMemory = getattr(_caller, "memory", None) or ScratchMemory(threads, vocab_size)
+    if memory.threads < threads or memory.vocab_size < vocab_size:
+        memory = ScratchMemory(max(threads, memory.threads), max(vocab_size, memory.vocab_size))
+    _caller.memory = memory
+    return memory
 
 
 @kernel
@@ -52,97 +96,58 @@ def _remove_disallowed(mask: int, logits: int, rows: int, allowed: int, stride: 
 
 
 @kernel
-def _summarise(row: int, out: int, logits: int, size: int) -> None:
-    source = pointer(logits, FLOAT32) + row * size
-    target = pointer(out, FLOAT32) + row * 4
-    weights = scratch(_RUN)
-    best = _best(source, size)
-    mass = weighted_gaps = count = gaps = squares = 0.0
-    for first in range(0, size, _RUN):
-        length = min(_RUN, size - first)
-        mass += _write_weights(weights, source + first, length, best)
-        sums = _gap_sums(source + first, weights, length, best)
-        weighted_gaps += sums[0]
-        count += sums[1]
-        gaps += sums[2]
-        squares += sums[3]
-    target[0], target[1], target[2] = best, mass, weighted_gaps
-    target[3] = np.sqrt(max(squares / count - (gaps / count) ** 2, 0.0))
+def _sample(
+    thread: int, memory: int, buffer_bytes: int, next_row: int, rows: int,
+    logits: int, stride: int, size: int, itemsize: int,
+    table: int, drawn: int, kept: int, like: Like,
+) -> None:  # fmt: skip
+    work = scratch_of(thread, memory, buffer_bytes)
+    while True:
+        row = fetch_add(next_row, 1)
+        if row >= rows:
+            return
+        settings = pointer(table, _SETTINGS)[row]
+        source = _as_float32(logits + row * stride * itemsize, size, itemsize, like, work)
+        tokens = filters.run_filters(source, size, settings, work)
+        result = pointer(drawn, FLOAT32) + 2 * row
+        if math.isfinite(tokens.best):
+            result[0], result[1] = filters.draw(tokens, settings, work)
+        else:
+            result[0], result[1] = 0, math.nan
+        if kept:
+            kept_row = pointer(kept, FLOAT32) + row * size
+            for i in range(tokens.length):
+                kept_row[tokens.ids[i]] = tokens.logits[i]
 
 
 @kernel
-def _draw(row: int, columns: int, probabilities: int, logits: int, draws: int, size: int) -> None:
-    source = pointer(logits, FLOAT32) + row * size
-    draw_of = pointer(draws, FLOAT32)
-    column_of, probability_of = pointer(columns, INT64), pointer(probabilities, FLOAT32)
-    best = _best(source, size)
-    runs = -(-size // _RUN)
-    weights, masses = scratch(_RUN), scratch(runs)
-    total = 0.0
-    for run in range(runs):
-        masses[run] = _write_weights(weights, source + run * _RUN, min(_RUN, size - run * _RUN), best)
-        total += masses[run]
-    run, remaining = _find(masses, runs, draw_of[row] * total)
-    length = min(_RUN, size - run * _RUN)
-    _write_weights(weights, source + run * _RUN, length, best)
-    offset, _ = _find(weights, length, remaining)
-    column_of[row] = run * _RUN + offset
-    probability_of[row] = weights[offset] / total
+def _log_probabilities(
+    thread: int, memory: int, buffer_bytes: int, next_row: int, rows: int,
+    logits: int, stride: int, size: int, itemsize: int,
+    token_ids: int, top_count: int, table: int, like: Like,
+) -> None:  # fmt: skip
+    work = scratch_of(thread, memory, buffer_bytes)
+    scored = 1 + top_count
+    while True:
+        row = fetch_add(next_row, 1)
+        if row >= rows:
+            return
+        source = _as_float32(logits + row * stride * itemsize, size, itemsize, like, work)
+        top = keep_few(Tokens(source, work.counting, size, INFINITY), top_count, work)
+        log_mass = math.log(mass_of(Tokens(source, work.counting, size, top.best), work))
+        result = pointer(table, FLOAT32) + 2 * scored * row
+        for i in range(scored):
+            token_id = top.ids[i - 1] if i else pointer(token_ids, INT64)[row]
+            logprob = max(np.float64(source[token_id]) - top.best - log_mass, -LARGEST)
+            result[i] = token_id
+            result[scored + i] = logprob if math.isfinite(top.best) else math.nan
 
 
 @inlined
-def _find(weights: Pointer, count: int, mass: float) -> tuple[int, float]:
-    """Subtract the weights from `mass` in order. Return the index at which it runs out, and the mass left before it.
-
-    If rounding keeps the mass from running out, the index is that of the last positive weight.
-    """
-    found, remaining = 0, mass
-    for index in range(count):
-        if weights[index] > 0:
-            found, remaining = index, mass
-            mass -= weights[index]
-            if mass < 0:
-                break
-    return found, remaining
-
-
-@inlined
-def _best(source: Pointer, size: int) -> np.float32:
-    """The highest logit. This may skip a NaN, but the weights will then contain it."""
-    lanes = splat(_REMOVED)
-    for first in range(0, size - LANES + 1, LANES):
-        lanes = larger(load(source + first), lanes)
-    best: np.float32 = lane_max(lanes)
-    for token in range(size // LANES * LANES, size):
-        best = max(best, source[token])
-    return best
-
-
-@inlined
-def _write_weights(weights: Pointer, source: Pointer, length: int, best: np.float32) -> float:
-    for i in range(length):
-        weights[i] = exp(source[i] - best)
-    return _sum(weights, length)
-
-
-@reduction
-def _sum(values: Pointer, length: int) -> float:
-    """Sums in float64, so that the result hardly depends on how much padding the batch adds to the row."""
-    total = 0.0
-    for i in range(length):
-        total += values[i]
-    return total
-
-
-@reduction
-def _gap_sums(source: Pointer, weights: Pointer, length: int, best: np.float32) -> tuple[float, float, float, float]:
-    """Sums in float64, where even the square of a saturated logit is finite."""
-    weighted = count = gaps = squares = 0.0
-    for i in range(length):
-        is_live = source[i] > _REMOVED
-        gap = np.float64(source[i]) - np.float64(best) if is_live else 0.0
-        weighted += weights[i] * gap
-        count += 1.0 if is_live else 0.0
-        gaps += gap
-        squares += gap * gap
-    return weighted, count, gaps, squares
+def _as_float32(address: int, size: int, itemsize: int, like: Like, work: Scratch) -> Pointer:
+    if itemsize == 4:
+        return pointer(address, FLOAT32)
+    source = pointer(address, like)
+    for i in range(size):
+        work.row[i] = read(source + i)
+    return work.row

@@ -1,24 +1,28 @@
 """The CPU's kernels for the sampler."""
 
+from collections.abc import Iterator, Sequence
+
+import torch
 from torch import Tensor
 
-from genq_engine.kernels.batch import Summary
+from genq_engine.kernels.chain.saturation import REMOVED
+from genq_engine.kernels.chain.settings import BatchSettings, FilterSettings
+from genq_engine.kernels.chain.shortlists import Candidates
 from genq_engine.kernels.cpu import logits as passes
-from genq_engine.kernels.cpu import top_k
 from genq_engine.kernels.reference import Kernels
 
 
 class CpuSamplingKernels(Kernels):
-    logits_at_once = 2**20  # Larger copies overflow the CPU's cache, and their pages are freed after each use.
+    def sample(self, logits: Tensor, settings: Sequence[FilterSettings]) -> Tensor:
+        return passes.sample(logits, settings)
 
-    def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return top_k.top_k(logits.contiguous(), k)
+    def run_filters(self, logits: Tensor, settings: Sequence[FilterSettings]) -> Iterator[Candidates]:
+        kept = torch.full(logits.shape, REMOVED, dtype=torch.float32)
+        passes.sample(logits, settings, kept)
+        yield Candidates(list(range(len(settings))), BatchSettings(settings, self.device), kept, None)
+
+    def log_probabilities(self, logits: Tensor, token_ids: Tensor, top_count: int) -> Tensor:
+        return passes.log_probabilities(logits, token_ids, top_count)
 
     def remove_disallowed(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         passes.remove_disallowed(logits, rows, allowed.contiguous())
-
-    def summarise(self, logits: Tensor) -> Summary:
-        return passes.summarise(logits.float().contiguous())
-
-    def draw(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        return passes.draw(logits.float().contiguous(), draws.float().contiguous())

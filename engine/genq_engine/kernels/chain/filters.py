@@ -5,16 +5,18 @@ live. A parameter named `ranked` holds only each row's best tokens, best first. 
 `whole` summarises the full rows. A parameter named `logits` may be in any order in which tied tokens have rising ids.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import Summary
-from genq_engine.sampling.edits import LARGEST, saturated
-from genq_engine.sampling.row_settings import MIN_TEMPERATURE, BatchSettings
+from genq_engine.kernels.chain.saturation import LARGEST, REMOVED, saturated
+from genq_engine.kernels.chain.settings import MIN_TEMPERATURE, BatchSettings
 
-REMOVED = -torch.inf
+if TYPE_CHECKING:
+    from genq_engine.kernels.reference import Kernels
 
 
 def top_n_sigma(logits: Tensor, settings: BatchSettings, whole: Summary) -> None:
@@ -25,7 +27,7 @@ def top_k(ranked: Tensor, settings: BatchSettings) -> None:
     ranked.masked_fill_(_column_numbers(ranked) >= settings["top_k"], REMOVED)
 
 
-def typical(ranked: Tensor, settings: BatchSettings, whole: Summary | None, kernels: Kernels) -> Tensor:
+def typical(ranked: Tensor, settings: BatchSettings, whole: Summary | None, kernels: "Kernels") -> Tensor:
     """Returns a flag for each row: whether every token outside `ranked` is certain to be removed as well."""
     whole = whole or kernels.summarise(ranked)
     gaps = (ranked - whole.best).clamp_(min=-LARGEST)
@@ -65,7 +67,7 @@ def xtc(logits: Tensor, settings: BatchSettings) -> None:
     logits.masked_fill_(removed & leaves_enough, REMOVED)
 
 
-def temperature(logits: Tensor, settings: BatchSettings, kernels: Kernels) -> None:
+def temperature(logits: Tensor, settings: BatchSettings, kernels: "Kernels") -> None:
     if settings.uses("dynatemp_range"):
         divisor = _dynamic_temperature(logits, settings, kernels.summarise(logits))
     elif settings.uses("temperature"):
