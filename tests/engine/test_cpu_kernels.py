@@ -1,4 +1,4 @@
-"""The CPU kernels against the plain torch reference, on sizes that fit no tile."""
+"""The CPU kernels against the plain torch reference, on sizes that fit no tile, in every CPU's layout."""
 
 import random
 
@@ -7,11 +7,13 @@ import torch
 
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import AttentionLayer, Batch, Norm, Span
-from genq_engine.kernels.cpu import CpuKernels, onednn
-from genq_engine.kernels.cpu.linear import PackedLinear
+from genq_engine.kernels.cpu import CpuKernels
+from genq_engine.kernels.cpu.elementwise import copy_rows
+from genq_engine.kernels.cpu.targets import HOST, TARGETS
 
 CPU = torch.device("cpu")
-F32, BF16 = torch.float32, torch.bfloat16
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+DTYPES = [F32, BF16, F16]
 BLOCKS = 80
 
 
@@ -20,8 +22,18 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def assert_close(got, expected):
-    tolerance = 2e-5 if got.dtype == F32 else 2e-2
+@pytest.fixture(params=TARGETS.values(), ids=TARGETS)
+def target(request):
+    """This machine's own target runs its real instructions. The others run in their portable form."""
+    return request.param if request.param == HOST.target else request.param.portable()
+
+
+def rounds_inputs(target, dtype):
+    return bool(target.bfloat16_dot) and dtype == BF16
+
+
+def assert_close(got, expected, rounded=False):
+    tolerance = 2e-5 if got.dtype == F32 and not rounded else 2e-2
     torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
 
 
@@ -44,34 +56,50 @@ def batches(kernels, steps):
         done = [start + n for start, n in zip(done, lengths, strict=True)]
 
 
-@pytest.mark.parametrize("weights", [F32, BF16])
-@pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 97, 200])
-def test_linear_matches_float64(weights, rows):
-    weight, bias, x = torch.randn(101, 77).to(weights), torch.randn(101).to(weights), torch.randn(rows, 77)
-    expected = x.double() @ weight.double().T + bias.double()
-    assert_close(PackedLinear(weight, bias)(x), expected.float())
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(101, 77), (256, 64), (3, 1)])
+def test_linear_matches_float64(target, dtype, outputs, inputs):
+    weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
+    linear = CpuKernels(dtype, target).linear(weight, bias)
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 97, 200):
+        x = torch.randn(rows, inputs)
+        seen = x.to(BF16) if rounds_inputs(target, dtype) else x
+        assert_close(linear(x), (seen.double() @ weight.double().T + bias.double()).float())
 
 
-def test_linear_takes_any_layout_and_keeps_the_dtype():
-    weight, x = torch.randn(20, 33).to(BF16).T, torch.randn(1, 20, 5).to(BF16).transpose(1, 2)
-    assert_close(PackedLinear(weight, None)(x), (x.float() @ weight.float().T).to(BF16))
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_linear_takes_any_layout_and_keeps_the_dtype(target, dtype):
+    weight, x = torch.randn(20, 33).to(dtype).T, torch.randn(1, 20, 5).to(dtype).transpose(1, 2)
+    assert_close(CpuKernels(dtype, target).linear(weight, None)(x), (x.float() @ weight.float().T).to(dtype))
 
 
-def test_a_rows_product_does_not_depend_on_its_batch():
-    linear, x = PackedLinear(torch.randn(210, 300).to(BF16), torch.randn(210)), torch.randn(23, 300)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_rows_product_does_not_depend_on_its_batch(target, dtype):
+    linear = CpuKernels(dtype, target).linear(torch.randn(210, 301).to(dtype), torch.randn(210))
+    x = torch.randn(23, 301)
+    x[5] = torch.nan  # With an odd width, it shares a word with its neighbour.
+    others = torch.arange(23) != 5
     for rows in (1, 2, 3, 7):
-        assert torch.equal(linear(x), torch.cat([linear(part) for part in x.split(rows)]))
+        assert torch.equal(linear(x)[others], torch.cat([linear(part) for part in x.split(rows)])[others])
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
-@pytest.mark.parametrize("shape", [(0, 64), (1, 64), (1, 70, 64)])
-def test_onednn_linear_matches_torch(shape):
-    dtype = BF16 if onednn.has_bfloat16_instructions() else F32
-    weight, bias, x = (torch.randn(size).to(dtype) for size in [(50, 64), 50, shape])
-    assert_close(onednn.OneDnnLinear(weight, bias)(x), torch.nn.functional.linear(x, weight, bias))
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tied", [False, True])
+def test_embeddings_are_the_rows_of_the_weight(target, dtype, tied):
+    kernels, weight, ids = CpuKernels(dtype, target), torch.randn(131, 35).to(dtype), torch.tensor([130, 0, 64, 17, 0])
+    embedding = kernels.embedding(weight, kernels.linear(weight, None) if tied else None)
+    assert torch.equal(embedding(ids), weight[ids].float())
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_values_are_rounded_as_torch_rounds_them(dtype):
+    ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11])
+    extremes = torch.tensor([0, 1e-7, 65519, 65520, 3.4e38, torch.inf, torch.nan])
+    x = torch.cat([ties, extremes, -extremes, torch.randn(200)])[None]
+    torch.testing.assert_close(copy_rows(x, x.shape[1], dtype), x.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [0, 1, 50])
 def test_add_norm_and_gate(dtype, rows):
     fast, reference = CpuKernels(dtype), Kernels(CPU, dtype)
@@ -91,6 +119,7 @@ def test_gate_at_extremes():
 LAYERS = {
     "grouped": AttentionLayer(9, 3, 64, 0.125),
     "odd sizes": AttentionLayer(2, 2, 10, 0.3),
+    "odd head": AttentionLayer(2, 1, 33, 0.2),
     "one huge group": AttentionLayer(71, 1, 8, 0.3),
     "window": AttentionLayer(4, 2, 24, 0.2, window=37),
     "window of one": AttentionLayer(4, 4, 24, 0.2, window=1),
@@ -99,9 +128,9 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize(("weights", "activations"), [(F32, F32), (BF16, F32), (BF16, BF16)])
+@pytest.mark.parametrize(("weights", "activations"), [(F32, F32), (BF16, F32), (BF16, BF16), (F16, F32)])
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
-def test_attention_over_ragged_steps_with_nan_in_unused_slots(layer, weights, activations):
+def test_attention_over_ragged_steps_with_nan_in_unused_slots(target, layer, weights, activations):
     steps = [(300, 1, 17), (1, 1, 64), (250, 40, 1), (1, 1, 1)]
 
     def run(kernels):
@@ -116,12 +145,12 @@ def test_attention_over_ragged_steps_with_nan_in_unused_slots(layer, weights, ac
             outputs.append(kernels.attend(query, layer, cache, batch))
         return torch.cat(outputs)
 
-    assert_close(run(CpuKernels(weights)), run(Kernels(CPU, weights)))
+    assert_close(run(CpuKernels(weights, target)), run(Kernels(CPU, weights)), rounds_inputs(target, weights))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("normed", [False, True])
-def test_rope_with_the_cache_write(dtype, normed):
+def test_rope_with_the_cache_write(target, dtype, normed):
     layer, angles = AttentionLayer(4, 2, 22, 0.2), torch.randn(64, 11)
     rope = torch.cat([angles.cos(), angles.sin()], dim=1)
     norms = (Norm(torch.randn(22), 1e-6), Norm(torch.randn(22), 1e-6)) if normed else None
@@ -132,12 +161,12 @@ def test_rope_with_the_cache_write(dtype, normed):
         query = kernels.rotate_and_store(qkv, rope, norms, layer, cache, batch)
         return torch.stack([query, kernels.attend(query, layer, cache, batch)])
 
-    assert_close(run(CpuKernels(dtype)), run(Kernels(CPU, dtype)))
+    assert_close(run(CpuKernels(dtype, target)), run(Kernels(CPU, dtype)))
 
 
 @pytest.mark.parametrize("layer", [*LAYERS.values(), AttentionLayer(2, 2, 8, 0.3, window=300)], ids=[*LAYERS, "wide"])
-def test_jobs_that_share_a_prefix_attend_exactly_as_they_would_alone(layer):
-    kernels = CpuKernels(BF16)
+def test_jobs_that_share_a_prefix_attend_exactly_as_they_would_alone(target, layer):
+    kernels = CpuKernels(BF16, target)
     size, cache = kernels.block_size, kernels.new_cache(layer, 700)
     prefix, own = list(range(600 // size)), iter(range(100, 700))
     rng, spans = random.Random(0), []
@@ -153,3 +182,19 @@ def test_jobs_that_share_a_prefix_attend_exactly_as_they_would_alone(layer):
     queries = [torch.randn(len(span.token_ids), layer.heads, layer.head_dim) for span in spans]
     alone = [kernels.attend(q, layer, cache, Batch.pack([s], size, CPU)) for q, s in zip(queries, spans, strict=True)]
     assert torch.equal(kernels.attend(torch.cat(queries), layer, cache, Batch.pack(spans, size, CPU)), torch.cat(alone))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_attention_does_not_depend_on_where_a_prompt_is_cut(target, layer, dtype):
+    kernels = CpuKernels(dtype, target)
+    query, key, value = (torch.randn(301, heads, layer.head_dim) for heads in (layer.heads, *2 * [layer.kv_heads]))
+
+    def run(lengths):
+        cache, outputs = poisoned_cache(kernels, layer), []
+        for batch in batches(kernels, [(length,) for length in lengths]):
+            kernels.store(key[batch.positions], value[batch.positions], layer, cache, batch)
+            outputs.append(kernels.attend(query[batch.positions], layer, cache, batch))
+        return torch.cat(outputs)
+
+    assert torch.equal(run([301]), run([1, 1, 1, 2, 44, 1, 205, 1, 1, 3, 41]))

@@ -12,7 +12,7 @@ from genq_engine.kernels.cpu.replay import Replayer
 from genq_engine.kernels.transfer import upload_together
 from genq_engine.models.decoder import build_decoder
 from tests.support.models import Truth, save_tiny
-from tests.support.step_inputs import BLOCK_SIZE, EARLIER, LATER, LATER_INPUTS, inputs_of, used_part
+from tests.support.step_inputs import BLOCK_SIZE, EARLIER, LATER, LATER_INPUTS, inputs_of
 
 CPU = torch.device("cpu")
 
@@ -28,18 +28,19 @@ def test_every_declared_input_reaches_an_eager_run():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_declared_input_reaches_a_replayed_step(dtype):
     kernels = CpuKernels(dtype)
-    table = torch.arange(10, dtype=dtype)[:, None]
+    embedding = kernels.embedding(torch.arange(10, dtype=dtype)[:, None])
     recorded = []
 
     def forward(batch):
         recorded.append(batch)
-        return kernels.embed(table, batch)[0]
+        return kernels.logit_rows(embedding(batch.token_ids), batch)
 
     replayer = Replayer(forward)
     replayer(Batch.pack(EARLIER, BLOCK_SIZE, CPU))
     embeddings = replayer(Batch.pack(LATER, BLOCK_SIZE, CPU))
     (buffers,) = recorded  # The second step was replayed.
-    assert used_part(buffers) == LATER_INPUTS | {"span_starts": [0, 3, 4, 4, 4]}
+    used = {name: getattr(buffers, name)[tuple(map(slice, np.shape(values)))] for name, values in LATER_INPUTS.items()}
+    assert inputs_of(Batch(**used)) == LATER_INPUTS
     assert embeddings.flatten().tolist() == LATER_INPUTS["token_ids"]
 
 
@@ -62,7 +63,6 @@ def test_a_span_needs_a_rope_position_for_each_token():
 @pytest.mark.parametrize("fast", [False, True], ids=["reference", "cpu"])
 @torch.inference_mode()
 def test_rope_positions_that_differ_from_cache_positions_give_transformers_logits(tmp_path, family, fast):
-    """With the fused decoder on the CPU's kernels, the last two steps are replayed."""
     folder = save_tiny(tmp_path, family)
     token_ids = [11, 12, 13, 14, 15, 16, 17]
     rope_positions = [0, 1, 1, 1, 40, 3, 90]

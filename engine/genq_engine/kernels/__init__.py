@@ -10,10 +10,13 @@ __all__ = ["Kernels", "choose_kernels"]
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    if device.type == "cpu" and dtype in (torch.float32, torch.bfloat16):
-        from genq_engine.kernels.cpu import CpuKernels  # numba is slow to import, and only CPUs need it.
+    if device.type == "cpu":
+        # numba is slow to import, and only CPUs need it.
+        from genq_engine.kernels.cpu import CpuKernels
+        from genq_engine.kernels.cpu.targets import HOST
 
-        return CpuKernels(dtype)
+        if dtype != torch.float16 or HOST.converts_float16:
+            return CpuKernels(dtype)
     if device.type == "cuda":
         if torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 0):
             from genq_engine.kernels.cuda import CudaKernels

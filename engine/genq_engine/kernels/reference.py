@@ -14,6 +14,7 @@ from genq_engine.kernels.chain.settings import FilterSettings
 from genq_engine.kernels.chain.shortlists import Candidates, Shortlists
 
 Linear = Callable[[Tensor], Tensor]
+Embedding = Callable[[Tensor], Tensor]
 Forward = Callable[[Batch], Tensor]
 Model = Callable[[Batch, list[LayerCache]], Tensor]
 
@@ -30,7 +31,7 @@ class Kernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self.activation_dtype = dtype  # The dtype that `linear` is fastest with.
+        self.activation_dtype = dtype  # The dtype of what one kernel passes to the next.
 
     def use_threads(self, threads: int) -> None:
         """Call this from the thread that runs the steps, because OpenMP keeps a count for each calling thread."""
@@ -53,10 +54,12 @@ class Kernels:
         """Prepare an [outputs, inputs] weight once, and return the function that applies it."""
         return partial(functional.linear, weight=weight, bias=bias)
 
-    def embed(self, table: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The batch's embeddings, and a float32 residual of zeros."""
-        x = batch.embed(table[batch.token_ids].to(self.activation_dtype))
-        return x, torch.zeros_like(x, dtype=torch.float32)
+    def embedding(self, weight: Tensor, tied_head: Linear | None = None) -> Embedding:
+        """Return the function that looks up token ids. `tied_head` is a `linear` that was made from the same weight."""
+        return lambda token_ids: weight[token_ids].to(self.activation_dtype)
+
+    def new_residual(self, x: Tensor) -> Tensor:
+        return torch.zeros_like(x, dtype=torch.float32)
 
     def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
         return x[batch.logit_rows]

@@ -33,22 +33,24 @@ class _LayerWeights:
 class FusedDecoder:
     """Takes the weights out of a transformers model one layer at a time, so that memory never holds two models."""
 
-    calls_only_kernels = True  # This holds when every token needs logits, and lets the CPU replay such steps.
+    calls_only_kernels = True  # This lets the CPU replay its steps.
 
     def __init__(self, model: Any, layers: list[AttentionLayer], kernels: Kernels, max_context: int) -> None:
         body = model.model
         self.layers = layers
         self._kernels = kernels
-        self._embeddings: Tensor = body.embed_tokens.weight
         self._rope = _rope_table(body.rotary_emb, max_context, kernels.device)
         self._weights = [_LayerWeights(body.layers.pop(0), kernels) for _ in layers]
         self._final_norm = _norm(body.norm)
         self._head = merged_linear(kernels, model.lm_head)
-        del model.lm_head
+        is_tied = model.lm_head.weight is body.embed_tokens.weight
+        self._embedding = kernels.embedding(body.embed_tokens.weight, self._head if is_tied else None)
+        del model.lm_head, body.embed_tokens
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         kernels = self._kernels
-        x, residual = kernels.embed(self._embeddings, batch)  # [tokens, hidden]
+        x = batch.embed(self._embedding(batch.token_ids))  # [tokens, hidden]
+        residual = kernels.new_residual(x)
         for weights, layer, cache in zip(self._weights, self.layers, caches, strict=True):
             x = weights.qkv(kernels.add_norm(x, residual, weights.attention_norm))
             query = kernels.rotate_and_store(x, self._rope, weights.qk_norms, layer, cache, batch)

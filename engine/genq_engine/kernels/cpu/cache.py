@@ -1,32 +1,37 @@
 """The KV cache's layout, and the kernel that applies rope and writes keys and values to the cache.
 
-A block holds LANES tokens, laid out as the right-hand matrix of `tiles.multiply`. Keys are [kv_heads, blocks, head_dim,
-LANES], so one vector has an element for each token of a block. Values are [kv_heads, blocks, panels, LANES, LANES],
-where a panel is LANES dimensions of each of the block's tokens. A page is one head of one block.
+A page is one head of one block. It is stored as a right-hand matrix of `inner_loop.py`, whose panels are as wide as a
+block is long. A page of keys is one panel, with a row for each dimension and a column for each token. A page of values
+has a row for each token and a column for each dimension, and so may need several panels.
 """
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm
 from genq_engine.kernels.cpu.compiler import inlined
 from genq_engine.kernels.cpu.elementwise import rms_norm
-from genq_engine.kernels.cpu.launch import kernel
-from genq_engine.kernels.cpu.simd import LANES, Pointer, lane_offset, pointer, read, scratch, write
-from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, ROW_GRAIN, Like, empty, large_empty
+from genq_engine.kernels.cpu.inner_loop import Layout
+from genq_engine.kernels.cpu.launch import each_row, row_kernel
+from genq_engine.kernels.cpu.simd import Pointer, pointer, read, scratch, write
+from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like, empty, large_empty
+from genq_engine.kernels.cpu.tiles import packed_index, padded_depth
 
 
-def new_cache(layer: AttentionLayer, blocks: int, dtype: torch.dtype) -> LayerCache:
+def new_cache(layer: AttentionLayer, blocks: int, layout: Layout) -> LayerCache:
+    block_size = layout.panel_width
+    key_rows = -(-layer.head_dim // layout.packing) * layout.packing
+    value_panels = -(-layer.head_dim // block_size)
     return LayerCache(
-        large_empty((layer.kv_heads, blocks, layer.head_dim, LANES), dtype),
-        large_empty((layer.kv_heads, blocks, -(-layer.head_dim // LANES), LANES, LANES), dtype),
+        large_empty((layer.kv_heads, blocks, key_rows, block_size), layout.dtype),
+        large_empty((layer.kv_heads, blocks, value_panels, block_size, block_size), layout.dtype),
     )
 
 
 def rotate_and_store(
     qkv: Tensor,
     heads: int,
+    head_dim: int,
     rope: Tensor | None,
     qk_norms: tuple[Norm, Norm] | None,
     cache: LayerCache,
@@ -34,37 +39,39 @@ def rotate_and_store(
 ) -> Tensor:
     """Each row of `qkv` is `heads` queries, then the keys, then the values."""
     tokens = qkv.shape[0]
-    kv_heads, blocks, head_dim, _ = cache.keys.shape
+    kv_heads, blocks, _, block_size = cache.keys.shape
     query = empty((tokens, heads, head_dim), qkv.dtype)
     norms = (0, 0, 0.0)
     if qk_norms:
         norms = qk_norms[0].weight.data_ptr(), qk_norms[1].weight.data_ptr(), qk_norms[0].epsilon
     _rotate_and_store(
-        tokens, ROW_GRAIN,
+        each_row, tokens,
         query.data_ptr(), qkv.data_ptr(), LIKE[qkv.dtype], heads, kv_heads, head_dim,
-        cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[cache.keys.dtype], blocks,
+        cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[cache.keys.dtype], blocks, block_size,
         batch.slots.data_ptr(), batch.rope_positions.data_ptr(), 0 if rope is None else rope.data_ptr(), *norms,
     )  # fmt: skip
     return query
 
 
 @inlined
-def padded(head_dim: int) -> int:
-    return (head_dim + LANES - 1) // LANES * LANES
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
 
 
-@kernel
+@row_kernel
 def _rotate_and_store(
     token: int,
     query: int, qkv: int, like: Like, heads: int, kv_heads: int, head_dim: int,
-    keys: int, values: int, cache_like: Like, blocks: int,
+    keys: int, values: int, cache_like: Like, blocks: int, block_size: int,
     slots: int, rope_positions: int, rope: int, q_norm: int, k_norm: int, epsilon: float,
 ) -> None:  # fmt: skip
-    block, offset = divmod(pointer(slots, INT64)[token], LANES)
+    block, offset = divmod(pointer(slots, INT64)[token], block_size)
     angles = pointer(rope, FLOAT32) + pointer(rope_positions, INT64)[token] * head_dim
     source = pointer(qkv, like) + token * (heads + 2 * kv_heads) * head_dim
-    head = scratch(padded(head_dim))
-    for i in range(head_dim, padded(head_dim)):
+    key_page_size = padded_depth(pointer(keys, cache_like), head_dim) * block_size
+    width = round_up(head_dim, block_size)
+    head = scratch(width)
+    for i in range(head_dim, width):
         head[i] = np.float32(0)
 
     for index in range(heads + 2 * kv_heads):
@@ -72,7 +79,7 @@ def _rotate_and_store(
             head[i] = read(source + (index * head_dim + i))
         if index >= heads + kv_heads:
             page = (index - heads - kv_heads) * blocks + block
-            _store_value(pointer(values, cache_like) + page * padded(head_dim) * LANES, offset, head, head_dim)
+            _store_value(pointer(values, cache_like) + page * width * block_size, offset, head, width, block_size)
             continue
         if q_norm:
             rms_norm(head, head, pointer(q_norm if index < heads else k_norm, FLOAT32), epsilon, head_dim)
@@ -84,7 +91,7 @@ def _rotate_and_store(
                 write(target + i, head[i])
         else:
             page = (index - heads) * blocks + block
-            _store_key(pointer(keys, cache_like) + page * head_dim * LANES, offset, head, head_dim)
+            _store_key(pointer(keys, cache_like) + page * key_page_size, offset, head, head_dim, block_size)
 
 
 @inlined
@@ -96,13 +103,14 @@ def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
 
 
 @inlined
-def _store_key(page: Pointer, offset: int, key: Pointer, head_dim: int) -> None:
+def _store_key(page: Pointer, offset: int, key: Pointer, head_dim: int, block_size: int) -> None:
     for i in range(head_dim):
-        write(page + (i * LANES + lane_offset(page, offset)), key[i])
+        write(page + packed_index(page, i, offset, block_size), key[i])
 
 
 @inlined
-def _store_value(page: Pointer, offset: int, value: Pointer, head_dim: int) -> None:
-    for first in range(0, head_dim, LANES):
-        for lane in range(LANES):
-            write(page + ((first + offset) * LANES + lane_offset(page, lane)), value[first + lane])
+def _store_value(page: Pointer, offset: int, value: Pointer, width: int, block_size: int) -> None:
+    for first in range(0, width, block_size):
+        panel = page + first * block_size
+        for column in range(block_size):
+            write(panel + packed_index(panel, offset, column, block_size), value[first + column])

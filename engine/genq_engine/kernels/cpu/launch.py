@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -20,17 +20,30 @@ from numba.np.ufunc.parallel import threading_layer
 from genq_engine.kernels.cpu.compiler import cached, routine
 from genq_engine.kernels.cpu.simd import types
 from genq_engine.kernels.cpu.sync import atomic_load, call, fetch_add, sleep_briefly
+from genq_engine.kernels.cpu.tensors import ROW_GRAIN
 
-# While this is set, each command that is run is also added to it.
-recorded: ContextVar[list[bytes] | None] = ContextVar("recorded", default=None)
+# For a number of rows, a launch's number of tasks, its grain, and any further sizes, which are its first arguments.
+Split = Callable[[int], tuple[int, ...]]
+
+
+class Command(NamedTuple):
+    packed: bytes
+    split: Split
+    rows: int
+
+
+# While this is set, row kernels add their commands to it, and do not run them.
+recorded: ContextVar[list[Command] | None] = ContextVar("recorded", default=None)
 
 _HEADER = 4  # A command starts with four int64 words: its length, its function, its number of tasks and its grain.
+FIRST_SIZE_WORD = 2  # Where the words that a `Split` gives begin.
 # For each type of argument, its `struct` code and its numba type.
 _KINDS: dict[type, tuple[str, Any]] = {
     int: ("q", types.int64),
     float: ("d", types.float64),
     np.float32: ("f", types.float32),
     np.uint16: ("H", types.uint16),
+    np.int16: ("h", types.int16),
 }
 _COUNTER_WORDS = 8  # Each command's counters get a cache line of their own.
 _SPINS = 200_000  # Tens of microseconds. A task takes longer only if its thread has been descheduled.
@@ -41,7 +54,38 @@ def kernel(task: Callable[..., None]) -> Callable[..., None]:
 
     A thread takes at least `grain` tasks at a time. A launch of at most `grain` tasks runs on the calling thread.
     """
+    pack = _packer(task)
 
+    def launch(tasks: int, grain: int, *arguments: Any) -> None:
+        _run_alone(pack(tasks, grain, *arguments), tasks, grain)
+
+    return launch
+
+
+def row_kernel(task: Callable[..., None]) -> Callable[..., None]:
+    """A kernel that is launched as `launch(split, rows, *arguments)`, and that `replay.py` can record.
+
+    Only what `split` returns may depend on the number of rows, so that a recording can serve any number.
+    """
+    pack = _packer(task)
+
+    def launch(split: Split, rows: int, *arguments: Any) -> None:
+        sizes = split(rows)
+        packed = pack(*sizes, *arguments)
+        if (commands := recorded.get()) is None:
+            _run_alone(packed, *sizes[:2])
+        else:
+            commands.append(Command(packed, split, rows))
+
+    return launch
+
+
+def each_row(rows: int) -> tuple[int, ...]:
+    """The split in which each row is a task."""
+    return rows, ROW_GRAIN
+
+
+def _packer(task: Callable[..., None]) -> Callable[..., bytes]:
     @cache
     def compile_for(kinds: tuple[type, ...]) -> tuple[struct.Struct, Any]:
         codes, fields = zip(*(_KINDS[kind] for kind in kinds), strict=True)
@@ -49,18 +93,19 @@ def kernel(task: Callable[..., None]) -> Callable[..., None]:
         function = cached(partial(numba.cfunc, signature), _run_tasks, task.__name__, _task=routine(task))
         return struct.Struct(f"{_HEADER}q{''.join(codes)}0q"), function
 
-    def launch(tasks: int, grain: int, *arguments: Any) -> None:
+    def pack(tasks: int, grain: int, *arguments: Any) -> bytes:
         layout, function = compile_for(tuple(map(type, arguments)))
-        command = layout.pack(layout.size // 8, function.address, tasks, grain, *arguments)
-        if (commands := recorded.get()) is not None:
-            commands.append(command)
-        useful_threads = -(-tasks // grain)
-        run(command, 1, min(torch.get_num_threads(), useful_threads))
+        return layout.pack(layout.size // 8, function.address, tasks, grain, *arguments)
 
-    return launch
+    return pack
 
 
-_task: Callable[..., None]  # `kernel` sets this in each copy of `_run_tasks` that it compiles.
+def _run_alone(command: bytes, tasks: int, grain: int) -> None:
+    useful_threads = -(-tasks // grain)
+    run(bytearray(command), 1, min(torch.get_num_threads(), useful_threads))
+
+
+_task: Callable[..., None]  # `_packer` sets this in each copy of `_run_tasks` that it compiles.
 
 
 def _run_tasks(first: int, end: int, arguments: Any) -> None:
@@ -93,7 +138,7 @@ def _work_through(words: Any, commands: int, counters: Any, threads: int) -> Non
         start += words[start]
 
 
-def _run(packed: bytes, commands: int, threads: int) -> None:
+def _run(packed: bytearray, commands: int, threads: int) -> None:
     words = np.frombuffer(packed, dtype=np.int64)
     counters = np.empty(commands * _COUNTER_WORDS, dtype=np.int64)
     for index in range(len(counters)):  # numba would make `np.zeros` a parallel region of its own.
@@ -111,6 +156,6 @@ numba.get_num_threads()  # This makes numba choose its threading layer.
 _launch_lock = threading.Lock() if threading_layer() == "workqueue" else nullcontext()
 
 
-def run(packed: bytes, commands: int, threads: int) -> None:
+def run(packed: bytearray, commands: int, threads: int) -> None:
     with _launch_lock:
         _compiled_run(packed, commands, threads)

@@ -1,136 +1,134 @@
-"""Linear layers with bfloat16 or float32 weights and float32 arithmetic."""
+"""Linear layers, and embeddings that are read from a linear layer's weights."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from genq_engine.kernels.cpu.compiler import inlined
-from genq_engine.kernels.cpu.launch import kernel
-from genq_engine.kernels.cpu.simd import LANES, Pointer, load, pointer, store
-from genq_engine.kernels.cpu.tensors import FLOAT32, LIKE, ROW_GRAIN, Like, empty, large_empty
-from genq_engine.kernels.cpu.tiles import TILE_ROWS, Tile, for_each_height, multiply, zero_tile
+from genq_engine.kernels.cpu.elementwise import copy_rows
+from genq_engine.kernels.cpu.inner_loop import Layout
+from genq_engine.kernels.cpu.launch import each_row, row_kernel
+from genq_engine.kernels.cpu.simd import pointer, read
+from genq_engine.kernels.cpu.targets import Target
+from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like, empty, large_empty
+from genq_engine.kernels.cpu.tiles import (
+    TILE_ROWS,
+    Tiles,
+    compiled_tiles,
+    multiply,
+    packed_index,
+    padded_depth,
+    widest_panel,
+)
 
 _BAND_ROWS = 16 * TILE_ROWS  # A band of input rows is small enough to stay in the CPU's cache.
-_PANELS_AT_ONCE = (0, 4, 3)  # Indexed by the number of rows. Only one row or two use it.
-_PREFETCH_AHEAD = 512
+_PREFETCH_AHEAD = 1024  # Elements.
+
+
+@dataclass(frozen=True)
+class _Split:
+    """A task multiplies one band of rows by one group of panels."""
+
+    tiles: Tiles
+    panels: int
+
+    def __call__(self, rows: int) -> tuple[int, ...]:
+        bands = -(-rows // _BAND_ROWS)
+        groups = -(-self.panels // self.tiles.most_panels(max(rows, 1)))
+        threads = torch.get_num_threads()
+        groups = min(-(-groups // threads) * threads, self.panels)  # So that every thread gets as many.
+        return bands * groups, 1, rows, bands, groups
 
 
 class PackedLinear:
-    """Stores the weight as panels of LANES outputs each, in the order in which `tiles.multiply` reads them."""
+    """Stores the weight in panels of outputs, in the order in which the inner loop reads them."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, target: Target) -> None:
         self._outputs, self._inputs = weight.shape
-        self._width = max(-(-self._outputs // LANES), *_PANELS_AT_ONCE) * LANES
-        padding = self._width - self._outputs
-        padded = functional.pad(weight, (0, 0, 0, padding)) if padding else weight
-        halves = 2 if weight.dtype == torch.bfloat16 else 1  # See `simd.lane_offset`.
-        panels = padded.unflatten(0, (-1, halves, LANES // halves)).permute(0, 3, 2, 1)
-        self._panels = large_empty(panels.shape, weight.dtype).copy_(panels)
+        self._layout = layout = Layout(target, weight.dtype, widest_panel(target))
+        self._panels = _pack(weight, layout)
+        self._width = len(self._panels) * layout.panel_width
         self._bias = torch.zeros(self._width, dtype=torch.float32)
         if bias is not None:
             self._bias[: self._outputs] = bias
-        self._constants = (self._panels.data_ptr(), self._bias.data_ptr(), LIKE[weight.dtype])
+        tiles = compiled_tiles(layout, scattered=False)
+        self._split = _Split(tiles, len(self._panels))
+        self._left_dtype = layout.left_dtype
+        self._constants = (
+            tiles.address, LIKE[layout.left_dtype], self._inputs,
+            self._panels.data_ptr(), LIKE[weight.dtype], len(self._panels), layout.panel_width, self._bias.data_ptr(),
+        )  # fmt: skip
 
     def __call__(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape
         if inputs != self._inputs:
             raise ValueError(f"This layer takes {self._inputs} inputs, not {inputs}.")
-        source = x.float().contiguous()
-        rows = x.numel() // inputs
+        left = x.contiguous()
+        if x.dtype != self._left_dtype:
+            left = copy_rows(left, inputs, self._left_dtype)
         out = empty((*leading, self._width), torch.float32)
-        arguments = out.data_ptr(), source.data_ptr(), rows, inputs, self._width, *self._constants
-        if 0 < rows < len(_PANELS_AT_ONCE):
-            _few_rows(-(-self._width // (_PANELS_AT_ONCE[rows] * LANES)), 1, *arguments)
-        else:
-            bands = -(-rows // _BAND_ROWS)
-            _many_rows(bands * (self._width // LANES), 2, bands, *arguments)
-        if self._width != self._outputs:
-            padded = out
-            out = empty((*leading, self._outputs), torch.float32)
-            _trim(rows, ROW_GRAIN, out.data_ptr(), self._outputs, padded.data_ptr(), self._width)
-        return out if x.dtype is torch.float32 else out.to(x.dtype)
+        _multiply(self._split, x.numel() // inputs, out.data_ptr(), left.data_ptr(), *self._constants)
+        if self._width != self._outputs or x.dtype != torch.float32:
+            return copy_rows(out, self._outputs, x.dtype)
+        return out
+
+    def weight_rows(self, indices: Tensor) -> Tensor:
+        """Rows of the original weight, as float32."""
+        out = empty((len(indices), self._inputs), torch.float32)
+        panels = self._panels.data_ptr(), LIKE[self._layout.dtype], self._layout.panel_width
+        _unpack_row(each_row, len(indices), out.data_ptr(), indices.data_ptr(), self._inputs, *panels)
+        return out
 
 
-@kernel
-def _trim(row: int, out: int, size: int, padded: int, width: int) -> None:
-    source, target = pointer(padded, FLOAT32) + row * width, pointer(out, FLOAT32) + row * size
-    for i in range(size):
-        target[i] = source[i]
+def _pack(weight: Tensor, layout: Layout) -> Tensor:
+    """[outputs, inputs] becomes [panels, inputs / packing, panel_width, packing], padded with zeros."""
+    outputs, inputs = weight.shape
+    width, packing = layout.panel_width, layout.packing
+    panels = large_empty((-(-outputs // width), -(-inputs // packing), width, packing), weight.dtype)
+    if inputs % packing:
+        weight = functional.pad(weight, (0, -inputs % packing))
+    # The last panel is padded on its own, because padding the whole weight would copy it.
+    whole = outputs // width * width
+    last = functional.pad(weight[whole:], (0, 0, 0, -outputs % width))
+    for target, source in ((panels[: whole // width], weight[:whole]), (panels[whole // width :], last)):
+        target.copy_(source.reshape(len(target), width, panels.shape[1], packing).transpose(1, 2))
+    return panels
 
 
-@kernel
-def _many_rows(
-    task: int,
-    bands: int,
-    out: int,
-    x: int,
-    rows: int,
-    inputs: int,
-    width: int,
-    panels: int,
-    bias: int,
-    like: Like,
-) -> None:
-    """A task multiplies one band of rows by one panel. The rows are divided evenly among the tiles."""
-    band, panel = divmod(task, width // LANES)
-    column = panel * LANES
-    weights = pointer(panels, like) + column * inputs
-    tiles = -(-rows // TILE_ROWS)
-    first_tile = tiles * band // bands
-    for tile in range(first_tile, tiles * (band + 1) // bands):
-        row = rows * tile // tiles
-        _multiply_tile(
-            rows * (tile + 1) // tiles - row,
-            pointer(out, FLOAT32) + (row * width + column),
-            width,
-            pointer(x, FLOAT32) + row * inputs,
-            inputs,
-            weights,
-            pointer(bias, FLOAT32) + column,
-            weights + (_PREFETCH_AHEAD if tile == first_tile else inputs * LANES),
-        )
+@row_kernel
+def _multiply(
+    task: int, rows: int, bands: int, groups: int,
+    out: int, x: int, tiles: int, x_like: Like, inputs: int,
+    weights: int, like: Like, panels: int, panel_width: int, bias: int,
+) -> None:  # fmt: skip
+    """The panels are divided evenly among the groups, and the rows among the tiles."""
+    band, group = divmod(task, groups)
+    first_panel = panels * group // groups
+    group_panels = panels * (group + 1) // groups - first_panel
+    panel_size = padded_depth(pointer(weights, like), inputs) * panel_width
+    right = pointer(weights, like) + first_panel * panel_size
+    column = first_panel * panel_width
+    width = panels * panel_width
+
+    tile_count = -(-rows // TILE_ROWS)
+    first_tile = tile_count * band // bands
+    for tile in range(first_tile, tile_count * (band + 1) // bands):
+        row = rows * tile // tile_count
+        tile_rows = rows * (tile + 1) // tile_count - row
+        # After the first tile, this panel is in the cache, so the other tiles prefetch the next one.
+        upcoming = right + (_PREFETCH_AHEAD if tile == first_tile else panel_size)
+        multiply(
+            tiles, tile_rows, group_panels,
+            pointer(out, FLOAT32) + (row * width + column), width, pointer(bias, FLOAT32) + column, 0,
+            pointer(x, x_like) + row * inputs, inputs, right, panel_size, inputs, upcoming,
+        )  # fmt: skip
 
 
-@for_each_height
-def _multiply_tile(
-    rows: int, out: Pointer, width: int, x: Pointer, inputs: int, weights: Pointer, bias: Pointer, upcoming: Pointer
-) -> None:
-    tile = multiply(rows, 1, zero_tile(), x, inputs, weights, inputs, upcoming)
-    _store_with_bias(rows, 1, out, width, tile, bias)
-
-
-@inlined
-def _store_with_bias(rows: int, panels: int, out: Pointer, width: int, tile: Tile, bias: Pointer) -> None:
-    for n in range(rows * panels):
-        column = n % panels * LANES
-        store(out + (n // panels * width + column), tile[n] + load(bias + column))
-
-
-@kernel
-def _few_rows(
-    task: int, out: int, x: int, rows: int, inputs: int, width: int, panels: int, bias: int, like: Like
-) -> None:
-    """With few rows, memory bandwidth is the limit, and reading several panels side by side is faster."""
-    task_columns = _PANELS_AT_ONCE[rows] * LANES
-    # The last task may repeat some of its neighbour's work.
-    column = min(task * task_columns, width - task_columns)
-    weights = pointer(panels, like) + column * inputs
-    _multiply_panels(
-        rows,
-        pointer(out, FLOAT32) + column,
-        width,
-        pointer(x, FLOAT32),
-        inputs,
-        weights,
-        pointer(bias, FLOAT32) + column,
-    )
-
-
-@for_each_height
-def _multiply_panels(
-    rows: int, out: Pointer, width: int, x: Pointer, inputs: int, weights: Pointer, bias: Pointer
-) -> None:
-    if rows < len(_PANELS_AT_ONCE):
-        panels = _PANELS_AT_ONCE[rows]
-        tile = multiply(rows, panels, zero_tile(), x, inputs, weights, inputs, weights + _PREFETCH_AHEAD)
-        _store_with_bias(rows, panels, out, width, tile, bias)
+@row_kernel
+def _unpack_row(row: int, out: int, indices: int, inputs: int, weights: int, like: Like, panel_width: int) -> None:
+    panel_index, column = divmod(pointer(indices, INT64)[row], panel_width)
+    panel = pointer(weights, like) + panel_index * padded_depth(pointer(weights, like), inputs) * panel_width
+    target = pointer(out, FLOAT32) + row * inputs
+    for i in range(inputs):
+        target[i] = read(panel + packed_index(panel, i, column, panel_width))

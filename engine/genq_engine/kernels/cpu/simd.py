@@ -1,7 +1,7 @@
-"""What numba lacks for fast kernels: raw pointers, bfloat16, and a vector of float32 held in registers.
+"""What numba lacks for fast kernels: raw pointers, 16-bit floats, and a vector of float32 held in registers.
 
-Each function emits a few portable LLVM instructions, which LLVM maps to AVX2, AVX-512 or NEON. bfloat16 is
-stored as uint16: it is the top half of a float32.
+Each function emits a few portable LLVM instructions, which LLVM maps to AVX2, AVX-512 or NEON. A pointer to uint16
+holds bfloat16, which is the top half of a float32. A pointer to int16 holds float16.
 """
 
 import inspect
@@ -14,19 +14,17 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core import types as numba_types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from genq_engine.kernels.cpu.targets import HOST
 
 types: Any = numba_types  # Its stubs leave out most of what an extension needs.
 Pointer = Any
 Vector = Any
 
-*_, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-# A vector fills two AVX registers, or four NEON registers.
-LANES = 32 if "+avx512f" in _FEATURES else 16
-_HALF = LANES // 2
+LANES = HOST.target.block_size  # A vector fills two AVX registers, or four NEON registers.
 
-_F32, _I32, _I16 = ir.FloatType(), ir.IntType(32), ir.IntType(16)
+_F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_F32, LANES)
 
 
@@ -45,11 +43,16 @@ _vector = _VectorType()
 
 
 def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make `emit(builder, *values)` callable from numba. `result` is a type, or derives one from the arguments."""
+    """Make `emit(builder, *values)` callable from numba. `result` is a type, or derives one from the arguments.
+
+    LLVM's integers have no sign, so each value is given its `numba_type`.
+    """
 
     def define(emit: Callable[..., Any]) -> Callable[..., Any]:
         def typed(_context: Any, *given: Any) -> Any:
-            def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                for value, numba_type in zip(values, signature.args, strict=True):
+                    value.numba_type = numba_type
                 return emit(builder, *values) or context.get_dummy_value()
 
             given = tuple(map(types.unliteral, given))
@@ -91,51 +94,63 @@ def pointer(builder: Any, address: Any, like: Any) -> Any:
     return builder.inttoptr(address, like.type.as_pointer())
 
 
+@instruction(types.int64)
+def address_of(builder: Any, memory: Any) -> Any:
+    return builder.ptrtoint(memory, _I64)
+
+
+def _shaped_as(value: Any, element: Any) -> Any:
+    """The type of one `element`, or of a vector of them if `value` is a vector."""
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+
+def _widened(builder: Any, source: Any, stored: Any) -> Any:
+    floats, words = _shaped_as(stored, _F32), _shaped_as(stored, _I32)
+    if source.numba_type.dtype == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(stored, words), _filled(words, 16)), floats)
+    if source.numba_type.dtype == types.int16:
+        return builder.fpext(builder.bitcast(stored, _shaped_as(stored, ir.HalfType())), floats)
+    return stored
+
+
+def _narrowed(builder: Any, target: Any, value: Any) -> Any:
+    """Round float32 to the nearest value of the target's type, and to the even one on a tie."""
+    shorts, words = _shaped_as(value, _I16), _shaped_as(value, _I32)
+    if target.numba_type.dtype == types.int16:
+        return builder.bitcast(builder.fptrunc(value, _shaped_as(value, ir.HalfType())), shorts)
+    if target.numba_type.dtype != types.uint16:
+        return value
+    bits = builder.bitcast(value, words)
+    odd = builder.and_(builder.lshr(bits, _filled(words, 16)), _filled(words, 1))
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, _filled(words, 0x7FFF))), _filled(words, 16))
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.trunc(builder.select(is_nan, _filled(words, 0x7FC0), rounded), shorts)
+
+
 @instruction(types.float32)
 def read(builder: Any, source: Any) -> Any:
-    """One float32 or bfloat16 element, as float32."""
-    value = builder.load(source)
-    return value if value.type == _F32 else builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), _F32)
+    """One element of any float type, as float32."""
+    return _widened(builder, source, builder.load(source))
 
 
 @instruction(types.void)
 def write(builder: Any, target: Any, value: Any) -> None:
-    """Store a float32 as the target's type, rounding to the nearest even."""
-    if target.type.pointee == _I16:
-        bits = builder.bitcast(value, _I32)
-        odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
-        rounded = builder.lshr(builder.add(bits, builder.add(odd, _I32(0x7FFF))), _I32(16))
-        is_nan = builder.fcmp_unordered("uno", value, value)
-        value = builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), _I16)
-    builder.store(value, target)
+    """Store a float32 as the target's type."""
+    builder.store(_narrowed(builder, target, value), target)
 
 
 @instruction(_vector)
 def load(builder: Any, source: Any) -> Any:
-    """Load LANES elements as a float32 vector. They must be stored in the order that `lane_offset` gives."""
-    if source.type.pointee == _F32:
-        return builder.load(builder.bitcast(source, _VECTOR.as_pointer()), align=4)
-    words = ir.VectorType(_I32, _HALF)
-    pairs = builder.load(builder.bitcast(source, words.as_pointer()), align=2)
-    low, high = builder.shl(pairs, _filled(words, 16)), builder.and_(pairs, _filled(words, -0x10000))
-    return builder.bitcast(builder.shuffle_vector(low, high, _lanes(range(LANES))), _VECTOR)
-
-
-@instruction(types.int64)
-def lane_offset(builder: Any, target: Any, lane: Any) -> Any:
-    """Where in memory a lane of a vector is stored.
-
-    In bfloat16 the vector's two halves are interleaved, so that one load and two bit operations widen it to float32.
-    """
-    if target.type.pointee == _F32:
-        return lane
-    half = lane.type(_HALF)
-    return builder.add(builder.shl(builder.urem(lane, half), lane.type(1)), builder.udiv(lane, half))
+    """`read` for LANES elements."""
+    elements = ir.VectorType(source.type.pointee, LANES)
+    return _widened(builder, source, builder.load(builder.bitcast(source, elements.as_pointer()), align=2))
 
 
 @instruction(types.void)
 def store(builder: Any, target: Any, vector: Any) -> None:
-    builder.store(vector, builder.bitcast(target, _VECTOR.as_pointer()), align=4)
+    """`write` for LANES elements."""
+    elements = _narrowed(builder, target, vector)
+    builder.store(elements, builder.bitcast(target, elements.type.as_pointer()), align=2)
 
 
 @instruction(_vector)
@@ -195,17 +210,6 @@ def exp(builder: Any, x: Any) -> Any:
     scale = builder.bitcast(builder.shl(builder.bitcast(rounded, integers), _filled(integers, 23)), floats)
     tiny = builder.fcmp_ordered("<", power, _filled(floats, -80))
     return builder.select(tiny, _filled(floats, 0), builder.fmul(result, scale))
-
-
-@instruction(types.void)
-def prefetch(builder: Any, source: Any) -> None:
-    """Start loading a vector's worth of memory. Any address is allowed."""
-    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    per_line = 16 if source.type.pointee == _F32 else 32
-    for start in range(0, LANES, per_line):
-        line = builder.bitcast(builder.gep(source, [_I32(start)]), cgutils.voidptr_t)
-        builder.call(function, [line, _I32(0), _I32(2), _I32(1)])  # For reading, into level 2, as data.
 
 
 @instruction(types.CPointer(types.float32))

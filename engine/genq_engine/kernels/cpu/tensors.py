@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 # A kernel is compiled once for each element type. An argument named `like` is a dummy value that selects the type.
-Like = np.float32 | np.uint16
+# numba has no 16-bit floats, so uint16 stands for bfloat16 and int16 for float16.
+Like = np.float32 | np.uint16 | np.int16
 FLOAT32, INT32, INT64 = np.float32(0), np.int32(0), np.int64(0)
-LIKE: dict[torch.dtype, Like] = {torch.float32: FLOAT32, torch.bfloat16: np.uint16(0)}
+LIKE: dict[torch.dtype, Like] = {torch.float32: FLOAT32, torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
 
 ROW_GRAIN = 8  # With fewer rows of light work than this, waking other threads costs more than it saves.
 _CACHE_LINE = 64
@@ -32,22 +33,15 @@ class Workspace:
 
     def __init__(self) -> None:
         self._unused: defaultdict[int, list[np.ndarray]] = defaultdict(list)
-        self._by_address: dict[int, np.ndarray] = {}
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = prod(shape) * dtype.itemsize
         capacity = 1 << (size - 1).bit_length()  # The next power of two.
         unused = self._unused[capacity]
         piece = unused.pop() if unused else large_empty([capacity], torch.uint8).numpy()
-        self._by_address[piece.ctypes.data] = piece
         in_use = piece[:size]
         weakref.finalize(in_use, unused.append, piece)
         return torch.from_numpy(in_use).view(dtype).view(shape)
-
-    def weak_view(self, tensor: Tensor) -> Tensor:
-        """A view of a tensor from `empty` that does not stop its memory from being reused."""
-        piece = self._by_address[tensor.data_ptr()]
-        return torch.from_numpy(piece[: tensor.nbytes]).view(tensor.dtype).view(tensor.shape)
 
 
 workspace: ContextVar[Workspace | None] = ContextVar("workspace", default=None)
