@@ -101,8 +101,8 @@ class AsyncClient:
 
     async def submit(self, prompt: str | Sequence[int] | None = None, **fields: Unpack[RequestFields]) -> AsyncJob:
         """Queue one job. The same `job_id` and request give the same job; another request is a `JobConflict`."""
-        (job,) = await self.submit_many([Request.model_validate({"prompt": prompt, **fields})])
-        return job
+        (job_id,) = await self._submitter.submit([{"prompt": prompt, **fields}])
+        return self.handle(job_id)
 
     async def submit_many(self, requests: Iterable[Request]) -> list[AsyncJob]:
         """Queue jobs in order. Nothing is queued unless every request is valid and free of conflicts."""

@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter, ValidationError, ValidatorFunctionWrapH
 
 from genq_protocol.errors import JobFailed
 from genq_protocol.logprobs import Logprob as Logprob
-from genq_protocol.sampling import Sampling
+from genq_protocol.sampling import SETTING_NAMES, Sampling
 from genq_protocol.schema import Output
 from genq_protocol.tools import ToolCall
 
@@ -28,9 +28,11 @@ _BEYOND_THIS_VERSION = {
 
 
 def _known_settings(sampling: object, validate: ValidatorFunctionWrapHandler) -> object:
+    if isinstance(sampling, Sampling):  # A worker's own settings, which it checked when it read the request.
+        return sampling
     if not isinstance(sampling, dict):
         return validate(sampling)
-    known = {name: value for name, value in sampling.items() if name in Sampling.model_fields}
+    known = {name: value for name, value in sampling.items() if name in SETTING_NAMES}
     try:
         return validate(known)
     except ValidationError as error:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, model_
 from genq_protocol.limits import MAX_TOOLS
 from genq_protocol.priorities import Priority
 from genq_protocol.prompts import Message, Messages, Prompt, as_chat, images_in
-from genq_protocol.sampling import Sampling
+from genq_protocol.sampling import SETTING_NAMES, Sampling
 from genq_protocol.schema import Input, JsonObject, Name
 from genq_protocol.tools import AllowedTools, NamedTool, Tool, ToolChoice, is_strict, tool_name
 
@@ -56,7 +56,7 @@ class Request(Input):
 
     prompt: Prompt | None = None
     messages: Messages | None = None
-    sampling: Sampling = Sampling()
+    sampling: Sampling = Field(default_factory=Sampling)
     think: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
     chat_template_kwargs: _TemplateVariables | None = None
@@ -76,7 +76,7 @@ class Request(Input):
     def _explain_common_mistakes(cls, given: object) -> object:
         if isinstance(given, dict):
             prompt = given.get("prompt")
-            if misplaced := sorted(given.keys() & Sampling.model_fields.keys()):
+            if misplaced := sorted(given.keys() & SETTING_NAMES):
                 raise ValueError(f"{misplaced[0]} belongs in sampling=Sampling(...)")
             if isinstance(prompt, Request | int | float | dict) or (
                 isinstance(prompt, list) and prompt and isinstance(prompt[0], str | dict | Message | Request)

@@ -82,7 +82,7 @@ class Sampling(Input):
     grammar: _Grammar | None = Field(default=None, description="Answer within this Lark or GBNF grammar.")
 
     logit_bias: list[tuple[TokenId, _Bias]] = Field(
-        default=[],
+        default_factory=list,
         max_length=limits.MAX_TOKEN_IDS,
         fail_fast=True,
         description="Add to these tokens' logits; false bans one.",
@@ -100,7 +100,9 @@ class Sampling(Input):
     dry_allowed_length: _Count = Field(default=2, description="Repeats may be this long for free.")
     dry_penalty_last_n: _Window = Field(default=-1, description="Tokens that DRY looks back; -1 is all.")
     dry_sequence_breakers: list[_Phrase] = Field(
-        default=["\n", ":", '"', "*"], max_length=limits.MAX_BREAKERS, description="No repeat runs across these."
+        default_factory=lambda: ["\n", ":", '"', "*"],
+        max_length=limits.MAX_BREAKERS,
+        description="No repeat runs across these.",
     )
 
     top_n_sigma: float = Field(default=-1, description="Keep logits within this many deviations of the best.")
@@ -127,8 +129,10 @@ class Sampling(Input):
     max_tokens: int | None = Field(
         default=None, ge=0, description="Most tokens to write. Default: the room left in the context."
     )
-    stop: list[_Phrase] = Field(default=[], max_length=limits.MAX_STOPS, description="Stop before any of these.")
-    stop_token_ids: _TokenIds = Field(default=[], description="Stop at any of these token ids.")
+    stop: list[_Phrase] = Field(
+        default_factory=list, max_length=limits.MAX_STOPS, description="Stop before any of these."
+    )
+    stop_token_ids: _TokenIds = Field(default_factory=list, description="Stop at any of these token ids.")
     ignore_eos: bool = Field(default=False, description="Write on past the model's end-of-text tokens.")
 
     logprobs: _TopN | None = Field(default=None, description="Score each token written, and this many rivals.")
@@ -189,3 +193,6 @@ class Sampling(Input):
         if self.repetition_penalty and self.repeat_penalty not in (None, 1, self.repetition_penalty):
             raise ValueError("repeat_penalty and repetition_penalty are one setting: give only one")
         return self
+
+
+SETTING_NAMES = frozenset(Sampling.model_fields)

@@ -67,7 +67,7 @@ class Worker:
             if not await self._register():
                 return
             with (
-                subscriptions.listen(queues, lambda *_: self._wakeups.claimer.notify()),
+                subscriptions.listen(queues, lambda *_: self._claimer.note_queued()),
                 subscriptions.listen([channels["cancels"] + name], lambda *_: self._wakeups.reporter.notify()),
                 subscriptions.listen([channels["commands"] + name], self._handle_command),
             ):

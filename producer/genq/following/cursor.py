@@ -69,6 +69,7 @@ class Cursor:
     async def advance(self) -> list[Event]:
         """Some of the events that come next, if there are any yet."""
         if not self._stored:
+            self._waiter.news.clear()  # Otherwise news that is read here would cause a needless look at the log.
             if self._received and not (self._may_have_missed or self._has_next_page):
                 seq = self.seq
                 events = await self._take_received()

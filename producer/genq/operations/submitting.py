@@ -58,7 +58,7 @@ class Submitter:
         self._default_model = default_model
         self._warned_of: set[str] = set()
 
-    async def submit(self, requests: Iterable[Request], in_thread: bool = False) -> list[str]:
+    async def submit(self, requests: Iterable[Request | dict[str, Any]], in_thread: bool = False) -> list[str]:
         """`in_thread` is for large requests, which would stall the loop while they are checked and compressed."""
         jobs = []
         for request in requests:
@@ -87,8 +87,8 @@ class Submitter:
             await self._warn(unserved - self._warned_of)
         return queued
 
-    def _encode(self, request: Request) -> _NewJob:
-        request = Request.model_validate(request)
+    def _encode(self, given: Request | dict[str, Any]) -> _NewJob:
+        request = Request.model_validate(given)
         model = request.model or self._default_model
         if not model or not isinstance(model, str):
             raise ValueError("model: give a name to the client or the request, or set GENQ_MODEL")

@@ -7,6 +7,7 @@ import math
 import os
 import socket
 import zlib
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -103,7 +104,7 @@ def success_fields(result_json: bytes, worker: str) -> list[bytes]:
     """Like `failure_fields`. RQ would encode the result in one call, which holds the GIL throughout."""
     starts = range(0, len(result_json), _BASE64_SLICE)
     encoded = b"".join(base64.b64encode(result_json[start : start + _BASE64_SLICE]) for start in starts)
-    return [*map(str.encode, _outcome_fields(RqResult.Type.SUCCESSFUL, worker)), b"return_value", encoded]
+    return [*_fields_of_any_success(worker), b"return_value", encoded]
 
 
 def worker_fields(name: str, queues: list[str]) -> dict[str, Any]:
@@ -111,6 +112,11 @@ def worker_fields(name: str, queues: list[str]) -> dict[str, Any]:
     worker.hostname, worker.pid = socket.gethostname(), os.getpid()
     worker.birth_date = worker.last_heartbeat = now()
     return worker.serialize()
+
+
+@cache
+def _fields_of_any_success(worker: str) -> tuple[bytes, ...]:
+    return tuple(map(str.encode, _outcome_fields(RqResult.Type.SUCCESSFUL, worker)))
 
 
 def _outcome_fields(kind: RqResult.Type, worker: str, failure: str | None = None) -> list[str]:

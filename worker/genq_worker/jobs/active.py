@@ -77,6 +77,7 @@ class ActiveJobs:
                 self._start(assignment, outcome)
             else:
                 self._start_later(assignment)
+        self._stepper.wake()  # Only now, so that an idle engine starts them all in one step.
 
     @property
     def preparing(self) -> Collection[Assignment]:
@@ -97,7 +98,8 @@ class ActiveJobs:
 
     def collect(self) -> None:
         """Pass the engine's updates to their assignments."""
-        updates = self._engine.take_updates()
+        if not (updates := self._engine.take_updates()):
+            return
         self._meter.note_updates(updates)
         for update in updates:
             if assignment := self._by_execution_id.get(update.job_id):
@@ -166,6 +168,7 @@ class ActiveJobs:
             await self._preparer.fetch(assignment)
             if not assignment.is_over:
                 self._start(assignment, await self._preparer.prepare_slow(assignment))
+                self._stepper.wake()
         except JobFailed as failure:
             self._start(assignment, failure)
         except RuntimeError as error:  # Images are encoded on the device.
@@ -184,5 +187,4 @@ class ActiveJobs:
             self._log.info(
                 "job_started", job_id=assignment.id, prompt_tokens=job.prompt_tokens, priority=assignment.priority
             )
-            self._stepper.wake()
         self._wakeups.reporter.notify()

@@ -12,6 +12,7 @@ from genq_protocol.events import LogEntry, Sampled
 from genq_protocol.result import last_start, sampled_ids
 
 _LOGPROBS = TypeAdapter(list[Logprob])
+_NO_SETTINGS = Sampling()  # A job that has a result has started, so its log has its settings.
 _MOST_LOGPROB_BYTES = 256 * 2**20  # Redis takes no value over 512 MiB, and RQ's encoding adds a third.
 
 
@@ -62,7 +63,7 @@ class Transcript:
 
     def result_json(self, end: End, model: str) -> bytes:
         """The job's `Result`, if this were its last event."""
-        result = Result.from_log([*self.events, end], model, Sampling())
+        result = Result.from_log([*self.events, end], model, _NO_SETTINGS)
         last_entries = [_without_brackets(end.logprobs)] if end.logprobs else []
         pieces = self._logprobs | {"logprobs": self._logprobs["logprobs"] + last_entries}
         wanted = {field for field in pieces if getattr(result, field) is not None}

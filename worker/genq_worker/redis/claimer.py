@@ -1,5 +1,6 @@
 """Pulls as much from the queues as the engine has room to start, and no more."""
 
+import time
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
@@ -29,6 +30,7 @@ class Claimer:
         self._wakeup = wakeup
         self._slots = engine.info.max_jobs
         self._stopping = False
+        self._empty_until = 0.0  # Until then the queues count as empty, unless a job is announced.
         self._searches = {priority: QueueSearch(engine, priority) for priority in PRIORITIES}
         self._low_priority_share = LowPriorityShare()
         self._lower_priorities = cycle(reversed(PRIORITIES[1:]))
@@ -38,9 +40,16 @@ class Claimer:
         self._stopping = True
         self._wakeup.notify()
 
+    def note_queued(self) -> None:
+        self._empty_until = 0.0
+        self._wakeup.notify()
+
     async def run(self) -> None:
         share = self._low_priority_share
         while not self._stopping:
+            if (until_poll := self._empty_until - time.monotonic()) > 0:  # More room is no reason to ask again.
+                await self._wakeup.wait(until_poll)
+                continue
             # Now and then a less urgent job is claimed first. The scheduler then gives it a share of the steps.
             if share.is_due and self._active_jobs.room(self._next_lower).is_open:
                 await self._claim([self._next_lower], most=1)
@@ -68,9 +77,12 @@ class Claimer:
             can_quarantine=not self._active_jobs.preparing,
             **self._session.describe_worker(),
         )
+        self._empty_until = time.monotonic() + _POLL_INTERVAL  # Set first, so that `note_queued` can undo it meanwhile.
         reply = await attempt(call)
         self._active_jobs.claims_made += 1
-        ask_again, entries, searches = reply or (False, [], [])
+        ask_again, entries, searches, empty_queues = reply or (False, [], [], 0)
+        if empty_queues < len(PRIORITIES):
+            self._empty_until = 0.0
         claims = [Claim(*entry) for entry in entries]
         assignments = [Assignment(claim, execution, settings, self._place_kept_for(claim)) for claim in claims]
         for priority, (blocked_id, bookmarks) in zip(priorities, searches, strict=False):

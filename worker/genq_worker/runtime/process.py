@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -32,6 +33,9 @@ def serve_and_exit(worker: "Worker", log: FilteringBoundLogger) -> NoReturn:
             os._exit(1)
         os._exit(0)
 
+    # The model's libraries leave about a million objects. A full collection would stop every thread to look at them.
+    gc.collect()
+    gc.freeze()
     sys.setswitchinterval(_GIL_SWITCH_INTERVAL)
     asyncio.run(serve())
 

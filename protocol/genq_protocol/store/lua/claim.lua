@@ -1,5 +1,6 @@
 -- Take jobs from the first of `call.offers` whose queue has any. An offer is a queue and the room for it.
--- Returns {1 if it is worth asking again in a moment, {claim, ...}, {search, ...}}, with a search for each offer tried.
+-- Returns {1 if it is worth asking again in a moment, {claim, ...}, {search, ...}, the number of offers whose
+-- queues are now empty}, with a search for each offer tried.
 -- A search is {the first job that did not fit or '', {{stretch, position, id}, ...}}.
 --
 -- Jobs that this worker cannot take are passed over, however many there are, so the search has to span many calls.
@@ -13,7 +14,7 @@ local COURTESY = 100  -- Milliseconds for which a new job is left for a less bus
 local AFFINITY_WAIT = 40  -- Milliseconds for which it is left for the worker that has its prefix cached.
 local INLINE_BYTES = 65536  -- A larger request is fetched by a call of its own, so that it delays no other job.
 
-if is_full or command('EXISTS', KEY.suspended) == 1 then return {0, {}, {}} end
+if is_full or command('EXISTS', KEY.suspended) == 1 then return {0, {}, {}, 0} end
 
 local running = command('SCARD', KEY.worker .. call.worker .. ':executions')
 local longest = math.min(call.size.context, call.size.cache)
@@ -175,4 +176,8 @@ for index, offer in ipairs(call.offers) do
     searches[index] = {search.blocked or '', bookmarks}
     if not is_exhausted or #claims > 0 then break end
 end
-return {ask_again and 1 or 0, claims, searches}
+local empty_queues = 0
+for _, offer in ipairs(call.offers) do
+    if command('EXISTS', KEY.queue .. offer.queue) == 0 then empty_queues = empty_queues + 1 end
+end
+return {ask_again and 1 or 0, claims, searches, empty_queues}

@@ -43,8 +43,19 @@ local function move_upload_into_place(job)
     return true
 end
 
+-- Most reports only add events to a running job. That takes a few of its fields, and loading them all costs far more.
+local function load_for_events(id, execution)
+    local key = KEY.job .. id
+    local values = redis.pcall('HMGET', key, 'status', 'genq_execution', 'genq_base', 'genq_role', 'genq_fingerprint')
+    if values[1] ~= 'started' or values[2] ~= execution then return nil end
+    return {
+        id = id, key = key, status = 'started', execution = execution,
+        base = integer(values[3]), role = values[4], fingerprint = values[5],
+    }
+end
+
 local function deliver(outcome, id, execution, role, first_seq, events, ending, needs)
-    local job = load(id)
+    local job = ending == '' and load_for_events(id, execution) or load(id)
     -- One of RQ's tools may have deleted the job, or changed its status.
     if not job or job.execution == execution and job.status ~= 'started' then job = settle(id) end
     if not job or job.execution ~= execution or job.status ~= 'started' then
@@ -63,7 +74,8 @@ local function deliver(outcome, id, execution, role, first_seq, events, ending, 
         local was_uploaded = HAS_RESULT[ending] and #outcome == 0
         -- If Redis has lost writes, the job resumes from what is left.
         if first_seq > logged + 1 or was_uploaded and not move_upload_into_place(job) then
-            put_back(job, now)
+            job = load(id)
+            if job then put_back(job, now) end
             return 'lost'
         end
         for index = logged + 2 - first_seq, #events do append(job, events[index]) end

@@ -30,7 +30,8 @@ local LARGEST_NUMBER = 2 ^ 45  -- Over a thousand years, in milliseconds.
 
 -- A stored field as a whole number that any command accepts, or false if it is missing or damaged.
 local function integer(value)
-    local parsed = tonumber(value or '')
+    if not value then return false end
+    local parsed = tonumber(value)
     return parsed ~= nil and math.abs(parsed) <= LARGEST_NUMBER and math.floor(parsed)
 end
 

@@ -48,14 +48,18 @@ end
 
 -- A value of false removes the field.
 local function set(job, fields)
+    local written, removed = {}, {}
     for name, value in pairs(fields) do
         job[name] = value
         if value then
-            command('HSET', job.key, 'genq_' .. name, value)
+            written[#written + 1] = 'genq_' .. name
+            written[#written + 1] = value
         else
-            command('HDEL', job.key, 'genq_' .. name)
+            removed[#removed + 1] = 'genq_' .. name
         end
     end
+    if #written > 0 then command('HSET', job.key, unpack(written)) end
+    if #removed > 0 then command('HDEL', job.key, unpack(removed)) end
 end
 
 local function set_status(job, status, stamp_field)
