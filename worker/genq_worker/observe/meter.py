@@ -68,18 +68,18 @@ class Meter:
 
     def note_updates(self, updates: list[Update]) -> None:
         """Tokens that a job gets at the same moment share the time since its last token evenly."""
-        tokens = Counter(update.job_id for update in updates for _ in update.token_ids)
-        self.output_tokens += tokens.total()
+        tokens: dict[str, int] = {}
+        for update in updates:
+            if update.token_ids:
+                tokens[update.job_id] = tokens.get(update.job_id, 0) + len(update.token_ids)
         now = time.monotonic()
-        # Most jobs in a batch have the same gap, so each distinct gap is recorded once.
-        last_times = map(self._last_token.get, tokens)
-        jobs_with_gap = Counter(zip(last_times, tokens.values(), strict=True))
-        for (then, count), jobs in jobs_with_gap.items():
-            if then is not None:
-                self.token_gaps.observe((now - then) / count, jobs * count)
-        for job_id in tokens.keys() & self._submitted.keys():
-            self.first_token.observe(now - self._submitted.pop(job_id))
-        self._last_token |= dict.fromkeys(tokens, now)
+        for job_id, count in tokens.items():
+            self.output_tokens += count
+            if job_id in self._last_token:
+                self.token_gaps.observe((now - self._last_token[job_id]) / count, count)
+            elif job_id in self._submitted:
+                self.first_token.observe(now - self._submitted.pop(job_id))
+            self._last_token[job_id] = now
 
     def note_left(self, assignment: Assignment, outcome: str) -> None:
         """Called after the job's last update."""

@@ -18,6 +18,7 @@ from genq_worker.settings import WorkerSettings
 
 _POLL_INTERVAL = 0.25
 _ASK_AGAIN_INTERVAL = 0.015
+_MOST_IN_ONE_CLAIM = 64  # A claim's jobs start together, so the first waits until the last has been prepared.
 
 
 class Claimer:
@@ -55,8 +56,7 @@ class Claimer:
                 await self._claim([self._next_lower], most=1)
                 self._next_lower = next(self._lower_priorities)
                 share.note_served()
-            claimed, ask_again = await self._claim(PRIORITIES, most=max(1, share.starts_until_due))
-            share.note_urgent_starts(claimed)
+            claimed, ask_again = await self._claim(PRIORITIES, most=_MOST_IN_ONE_CLAIM)
             if not claimed:
                 await self._wakeup.wait(_ASK_AGAIN_INTERVAL if ask_again else _POLL_INTERVAL)
 
@@ -70,6 +70,7 @@ class Claimer:
         call = self._session.call(
             "claim",
             offers=offers,
+            most_overtaking=max(1, self._low_priority_share.starts_until_due),
             execution=execution,
             lease=settings.lease_ms,
             slots=self._slots,
@@ -83,6 +84,7 @@ class Claimer:
         ask_again, entries, searches, empty_queues = reply or (False, [], [], 0)
         if empty_queues < len(PRIORITIES):
             self._empty_until = 0.0
+            self._low_priority_share.note_urgent_starts(len(entries))
         claims = [Claim(*entry) for entry in entries]
         assignments = [Assignment(claim, execution, settings, self._place_kept_for(claim)) for claim in claims]
         for priority, (blocked_id, bookmarks) in zip(priorities, searches, strict=False):

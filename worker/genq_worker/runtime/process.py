@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # A step gives up the GIL hundreds of times, and waits this long for it each time that a template is being rendered.
 _GIL_SWITCH_INTERVAL = 0.0002
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # With the default of 700, every step of a large batch would set one off.
 _BACKSTOP_MARGIN = 5
 
 
@@ -36,6 +37,7 @@ def serve_and_exit(worker: "Worker", log: FilteringBoundLogger) -> NoReturn:
     # The model's libraries leave about a million objects. A full collection would stop every thread to look at them.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     sys.setswitchinterval(_GIL_SWITCH_INTERVAL)
     asyncio.run(serve())
 

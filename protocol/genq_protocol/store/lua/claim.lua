@@ -1,4 +1,5 @@
 -- Take jobs from the first of `call.offers` whose queue has any. An offer is a queue and the room for it.
+-- While a later offer's queue has jobs too, take no more than `call.most_overtaking`.
 -- Returns {1 if it is worth asking again in a moment, {claim, ...}, {search, ...}, the number of offers whose
 -- queues are now empty}, with a search for each offer tried.
 -- A search is {the first job that did not fit or '', {{stretch, position, id}, ...}}.
@@ -102,13 +103,15 @@ local function position_after(key, bookmark)
     return (command('LPOS', key, bookmark.id, 'MAXLEN', bookmark.position + LOOK_AHEAD) or -1) + 1
 end
 
+local function is_empty(offer) return command('EXISTS', KEY.queue .. offer.queue) == 0 end
+
 local claims, ask_again = {}, false
 
 -- Returns whether the queue has nothing more for us, so that a less urgent one may be tried.
 -- It notes in `search` the first job that is too large for the room that is free now, and the next bookmarks.
 local function fill(offer, search)
+    if is_empty(offer) then return true end
     local key = KEY.queue .. offer.queue
-    if command('EXISTS', key) == 0 then return true end
     local share, fingerprints = survey(offer.queue)
     local position, has_its_share = 0, false
     local stretch, passed = 'foreign', 0
@@ -167,8 +170,15 @@ local function fill(offer, search)
     return not has_its_share
 end
 
+local function has_jobs_behind(index)
+    for later = index + 1, #call.offers do
+        if not is_empty(call.offers[later]) then return true end
+    end
+end
+
 local searches = {}
 for index, offer in ipairs(call.offers) do
+    if has_jobs_behind(index) then offer.jobs = math.min(offer.jobs, call.most_overtaking) end
     local search = {bookmarks = {}}
     local is_exhausted = fill(offer, search)
     local bookmarks = {}
@@ -178,6 +188,6 @@ for index, offer in ipairs(call.offers) do
 end
 local empty_queues = 0
 for _, offer in ipairs(call.offers) do
-    if command('EXISTS', KEY.queue .. offer.queue) == 0 then empty_queues = empty_queues + 1 end
+    if is_empty(offer) then empty_queues = empty_queues + 1 end
 end
 return {ask_again and 1 or 0, claims, searches, empty_queues}
