@@ -6,6 +6,7 @@ import pytest
 
 from genq import AsyncClient, JobConflict, JobNotFound, RedisUnavailable, Request
 from genq.following import read_so_far
+from genq.operations.inspecting import read_statuses
 from genq_protocol.store import records
 from genq_protocol.store.connection import Connection
 from tests.support import logs
@@ -93,9 +94,17 @@ async def test_a_cancelled_caller_does_not_cancel_the_others(client):
 
 async def test_a_missing_job_fails_only_its_own_reader(client, replies):
     missing, found = await together(read_so_far(client.store, "missing"), read_so_far(client.store, "first"))
-    assert len(replies) == 1
+    assert len(replies[0]) == 2
     assert isinstance(missing, JobNotFound)
     assert found == (f"genq:{MODEL}:normal", [])
+
+
+async def test_each_caller_gets_the_statuses_of_its_own_jobs(client, replies):
+    many = ["missing"] * 300
+    asked = [["first"], ["missing", "first"], many, ["first", "first"]]
+    statuses = await together(*(read_statuses(client.store, ids) for ids in asked))
+    assert statuses == [["queued"], [None, "queued"], [None] * 300, ["queued", "queued"]]
+    assert len(replies[0]) == 3
 
 
 async def test_readers_of_large_logs_do_not_add_up_to_one_large_reply(client, redis, replies):

@@ -248,6 +248,7 @@ def test_a_suspect_runs_alone_until_it_has_passed_and_then_the_others_go_on(clie
     assert [worker.service.active_jobs.get(job.id).completion_tokens for job in (suspect, bystander)] == [19, 1]
     worker.gate.allow(14)
     eventually(lambda: redis.hmget(f"rq:job:{suspect.id}", "genq_role", "genq_suspicion") == [None, None])
+    eventually(lambda: redis.hget(f"rq:job:{bystander.id}", "genq_role") is None)  # The worker has had Redis's reply.
     worker.gate.allow(5)
     wait_for_text(bystander, "aa")
     worker.gate.open()

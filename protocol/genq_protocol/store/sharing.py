@@ -10,7 +10,7 @@ from typing import Any
 
 # These scripts get their callers' arguments as the list `call.callers`, and return a list of replies in that order.
 # A script may stop early, but it always answers the first caller.
-SHARED_SCRIPTS = ("read", "submit")
+SHARED_SCRIPTS = ("read", "status", "submit")
 
 # Redis serves nobody else while a script runs, so a run takes no more callers than fit in these limits.
 _MOST_CALLERS = 64

@@ -1,5 +1,8 @@
--- RQ's status of each job, or '' for an unknown one. A job whose worker has gone silent is waiting for another.
+-- For each of `call.callers`, RQ's status of each of its `ids`, or '' for an unknown one.
+-- A job whose worker has gone silent is waiting for another.
 -- Uses: settle
+
+local ENOUGH_JOBS = 200  -- Once this many have been looked up, the remaining callers get no reply.
 
 local function status_of(job)
     if not job then return '' end
@@ -7,6 +10,12 @@ local function status_of(job)
     return job.status
 end
 
-local statuses = {}
-for index, id in ipairs(call.ids) do statuses[index] = status_of(settle(id)) end
-return statuses
+local replies, looked_up = {}, 0
+for _, caller in ipairs(call.callers) do
+    if looked_up >= ENOUGH_JOBS then break end
+    local statuses = {}
+    for index, id in ipairs(caller.ids) do statuses[index] = status_of(settle(id)) end
+    replies[#replies + 1] = statuses
+    looked_up = looked_up + #statuses
+end
+return replies
