@@ -27,3 +27,8 @@ def test_a_machine_that_stays_bound_by_memory_is_timed_up_to_the_largest_step(ti
 def test_a_slow_first_pass_and_a_busy_moment_leave_no_trace(tiny):
     cost = measure(tiny, lambda tokens, number: max(6, tokens) + {0: 500, 2: 5, 9: 50, 10: 50}.get(number, 0))
     assert [cost.of(tokens) for tokens in (1, 2, 4, 6, 8)] == pytest.approx([6, 6, 6, 6, 8])
+
+
+def test_a_size_that_compiles_on_first_use_does_not_end_the_timing(tiny):
+    cost = measure(tiny, lambda tokens, number: 500 if number == 1 else max(6, tokens))
+    assert [cost.of(tokens) for tokens in (2, 6, 12)] == pytest.approx([6, 6, 12])

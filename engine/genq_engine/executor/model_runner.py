@@ -25,4 +25,5 @@ class ModelRunner:
     @torch.inference_mode()
     def run(self, batch: Batch) -> Tensor:
         self.kernels.use_threads(self._threads)
-        return self.bound_decoder(batch)[:, : self.vocab_size]
+        logits = self.bound_decoder(batch)
+        return logits if logits.shape[1] == self.vocab_size else logits[:, : self.vocab_size]

@@ -1,5 +1,6 @@
 """Times a model's forward passes while the engine loads, so that drafts can be sized to suit the machine."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -14,23 +15,24 @@ from genq_engine.sampling.row_settings import RowSettings
 
 Clock = Callable[[], float]
 
-_ROUNDS = 3  # Each size keeps its best time. The first round also compiles and records.
-_BOUND_BY_ARITHMETIC = 2.5  # Once a pass takes this many times as long as the quickest, larger ones are not timed.
+_ROUNDS = 3  # Each size keeps its best time. A size's first pass may also compile and record.
+_BOUND_BY_ARITHMETIC = 2.5  # Once a pass takes this many times as long as the quickest, its round ends.
 _USUAL_ROW = Row(RowSettings(top_k=40, top_p=0.95, temperature=0.8))
 
 
 def measure_pass_cost(runner: ModelRunner, most_tokens: int, clock: Clock = time.perf_counter) -> PassCost:
     """Call this before any job holds a block, because it writes to block 0."""
     best: dict[int, float] = {}
-    for tokens in _sizes(most_tokens):
-        best[tokens] = _time_pass(runner, tokens, clock)
-        if best[tokens] > _BOUND_BY_ARITHMETIC * min(best.values()):
-            break
-    for _ in range(_ROUNDS - 1):
-        best = {tokens: min(seconds, _time_pass(runner, tokens, clock)) for tokens, seconds in best.items()}
+    for _ in range(_ROUNDS):
+        sizes = []
+        for tokens in _sizes(most_tokens):
+            sizes.append(tokens)
+            best[tokens] = min(best.get(tokens, math.inf), _time_pass(runner, tokens, clock))
+            if best[tokens] > _BOUND_BY_ARITHMETIC * min(best.values()):
+                break
     # A pass cannot take longer than a larger one. If it did, something else was using the machine.
-    from_largest = list(accumulate(reversed(best.values()), min))
-    return PassCost(list(best), from_largest[::-1])
+    from_largest = list(accumulate((best[tokens] for tokens in reversed(sizes)), min))
+    return PassCost(sizes, from_largest[::-1])
 
 
 def _sizes(most_tokens: int) -> Iterator[int]:
