@@ -31,6 +31,7 @@ from tests.support.engines import (
     greedy,
     load,
     load_drafting,
+    note_passes,
     poisoned,
     random_ids,
     script,
@@ -162,6 +163,17 @@ def test_a_model_that_drafts_for_itself_is_never_wrong_whatever_happens_to_the_c
         assert job.sequence.token_ids == expected[job.id][: len(job.sequence.token_ids)]
     assert len(checked) > 200 and engine.scheduler.preemptions
     assert not engine.speculator.draft_model._given_up, "it read a slot that was never written"
+
+
+@pytest.mark.usefixtures("_no_lookup")
+def test_each_draft_is_what_transformers_writes_with_the_draft_model_even_after_a_wrong_one(tiny, similar):
+    engine, truth = load_drafting(tiny, similar), Truth(similar)
+    steps = note_passes(engine, lambda plan: (list(plan.entries[0].job.sequence.token_ids), plan.entries[0].draft))
+    generate(engine, random_ids(10), greedy(80))
+    for text, draft in steps:
+        if draft:
+            truth.assert_greedy(text, draft)
+    assert engine.stats().drafted_tokens > engine.stats().accepted_tokens + 20
 
 
 @pytest.mark.usefixtures("_no_lookup")
