@@ -1,5 +1,6 @@
 """A draft model changes how many steps a job takes, and nothing else."""
 
+import itertools
 import random
 import shutil
 
@@ -169,7 +170,9 @@ def test_a_model_that_drafts_for_itself_is_never_wrong_whatever_happens_to_the_c
 def test_each_draft_is_what_transformers_writes_with_the_draft_model_even_after_a_wrong_one(tiny, similar):
     engine, truth = load_drafting(tiny, similar), Truth(similar)
     steps = note_passes(engine, lambda plan: (list(plan.entries[0].job.sequence.token_ids), plan.entries[0].draft))
-    generate(engine, random_ids(10), greedy(80))
+    costs = itertools.cycle([DRAFT_COST, TOO_SLOW])  # In a pause, nothing overwrites the keys of a wrong guess.
+    before_forward(engine, lambda _plan: set_draft_cost(engine, next(costs)))
+    generate(engine, random_ids(10), greedy(100))
     for text, draft in steps:
         if draft:
             truth.assert_greedy(text, draft)
