@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
@@ -53,6 +54,11 @@ def forward(
     return logits
 
 
+def skip_attention(_module: Any, query: Tensor, *_: Any) -> Tensor:
+    """An `attend` for `forward` that needs no cache."""
+    return query.contiguous()
+
+
 class GeneralDecoder:
     def __init__(self, model: Any, layers: list[AttentionLayer], kernels: Kernels) -> None:
         self.layers = layers
@@ -61,6 +67,11 @@ class GeneralDecoder:
         # GPT-2 would search every input for its pad token, and a CUDA graph cannot record that.
         model.config.pad_token_id = None
         _use_kernel_linears(model, kernels)
+        if kernels.device.type == "cpu":
+            from genq_engine.models.invariance import make_batch_invariant  # It imports numba, which is slow.
+
+            few = torch.arange(2)
+            make_batch_invariant(model, kernels, partial(forward, model, few, few, few, skip_attention))
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         in_call_order = zip(self.layers, caches, strict=True)

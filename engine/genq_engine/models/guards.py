@@ -90,8 +90,14 @@ def context_limit(config: Any, asked: int | None) -> int:
         return asked
     rope = getattr(text, "rope_parameters", None) or {}
     for parameters in [rope, *rope.values()]:  # One rope, or one for each type of layer.
-        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+        if isinstance(parameters, dict) and _switches_with_length(parameters):
             limit = min(limit, parameters["original_max_position_embeddings"])
     if asked and asked > limit:
         raise ModelError(f"--max-context is {asked}, and the model allows at most {limit}.")
     return asked or limit
+
+
+def _switches_with_length(rope: dict[str, Any]) -> bool:
+    """LongRoPE has other frequencies for long texts. Phi-MoE has another scale, with any RoPE but the default."""
+    kind = rope.get("rope_type")
+    return kind == "longrope" or (kind != "default" and "long_mscale" in rope)

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from genq_engine.kernels.batch import AttentionLayer
-from genq_engine.models.general import ATTENTION_NAME, attention, forward
+from genq_engine.models.general import ATTENTION_NAME, attention, forward, skip_attention
 from genq_protocol import ModelError
 
 # The tensor arguments of an attention function that the kernels support, or that cannot change its result.
@@ -48,7 +48,7 @@ def check_tokens_are_independent(model: Any) -> None:
     """
 
     def logits(token_ids: Tensor, positions: Tensor | None) -> Tensor:
-        return forward(model, token_ids, positions, order, lambda _module, query, *_: query.contiguous()).float()
+        return forward(model, token_ids, positions, order, skip_attention).float()
 
     order = torch.arange(8, device=model.device)
     forwards = logits(order + 10, None)  # The model numbers the positions itself.
