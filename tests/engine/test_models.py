@@ -6,14 +6,17 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import Batch, Span
+from genq_engine.models.decoder import build_decoder
 from genq_engine.models.fused import FusedDecoder
 from genq_protocol import ModelError
-from tests.support.engines import load, random_ids
-from tests.support.models import DISTILGPT2, FAMILIES, SMOL, Truth, rope, save_tiny
+from tests.support.engines import load, random_ids, threads_restored
+from tests.support.models import DISTILGPT2, FAMILIES, RARER_FAMILIES, SMOL, Truth, rope, save_tiny
 
+ALL_FAMILIES = FAMILIES | RARER_FAMILIES
 PROSE = (
     "The harbour was quiet that morning. Fishermen mended their nets on the quay, gulls circled above the "
     "market, and a ferry crept out past the lighthouse towards the islands, where 42 people still live."
@@ -36,17 +39,43 @@ def our_logits(engine, prompts, chunk):
 
 
 @pytest.mark.parametrize("kernels", ["fast", "reference"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_float32_logits_match_transformers(tmp_path, monkeypatch, family, kernels):
     if kernels == "reference":
         monkeypatch.setattr("genq_engine.assembly.choose_kernels", Kernels)
-    model_type, config = FAMILIES[family]
+    model_type, config = ALL_FAMILIES[family]
     model, prompts = save_tiny(tmp_path, model_type, **config), [random_ids(75), random_ids(38)]
     engine, truth = load(model), Truth(model)
     fusable = model_type in ("llama", "mistral", "qwen2", "qwen3") and family != "llama-gelu"
     assert isinstance(engine.executor.decoder, FusedDecoder) == fusable
     for prompt, logits in zip(prompts, our_logits(engine, prompts, chunk=37), strict=True):
         torch.testing.assert_close(logits, truth.logits(prompt), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+@threads_restored()
+def test_a_tokens_logits_are_the_same_in_any_batch_and_on_any_threads(tmp_path, family):
+    """float32 rounds no difference away. This width leaves a tail after torch's vectors."""
+    model_type, config = ALL_FAMILIES[family]
+    model = save_tiny(tmp_path, model_type, **config, intermediate_size=1000)
+    prompts = [random_ids(40), random_ids(131)]
+    (alone,) = our_logits(load(model, threads=1), prompts[:1], chunk=3)
+    assert torch.equal(our_logits(load(model, threads=3), prompts, chunk=131)[0], alone)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_the_weights_of_experts_are_not_held_twice(tmp_path, monkeypatch, family):
+    stacked = []
+
+    def note_experts(model, *arguments):
+        stacked.extend(StorageWeakRef(weight.untyped_storage()) for weight in model.parameters() if weight.dim() == 3)
+        return build_decoder(model, *arguments)
+
+    monkeypatch.setattr("genq_engine.assembly.build_decoder", note_experts)
+    model_type, config = FAMILIES[family]
+    engine = load(save_tiny(tmp_path, model_type, **config), dtype="bfloat16")
+    assert len(stacked) == 2 * len(engine.executor.decoder.layers)
+    assert all(storage.expired() for storage in stacked)
 
 
 @pytest.mark.parametrize("model", [SMOL, DISTILGPT2])
@@ -99,6 +128,12 @@ def test_longrope_is_capped_at_its_static_range(tmp_path):
         load(model, max_context=65)
 
 
+def test_a_rope_whose_scale_follows_the_length_is_capped_too(tmp_path):
+    scales = rope("yarn", factor=8.0, short_mscale=1.0, long_mscale=1.2, original_max_position_embeddings=64)
+    model = save_tiny(tmp_path, "phimoe", **RARER_FAMILIES["phimoe"][1], **scales)
+    assert min(load(model).info.size) == 64
+
+
 def test_missing_weights_are_refused_and_not_made_up(tmp_path):
     save_tiny(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
@@ -132,7 +167,7 @@ def test_the_programs_default_dtype_changes_nothing(tmp_path, family, default):
     expected = our_logits(load(model), prompts, 8)
     torch.set_default_dtype(default)
     try:
-        torch.testing.assert_close(our_logits(load(model), prompts, 8), expected)
+        assert torch.equal(our_logits(load(model), prompts, 8)[0], expected[0])
     finally:
         torch.set_default_dtype(torch.float32)
 

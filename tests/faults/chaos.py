@@ -9,12 +9,10 @@ import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 
-import torch
-
 from genq import AsyncClient, RedisUnavailable, Request, Sampling
 from genq_worker.redis.private_server import find_server
 from tests.support.chats import TOOLS, save_chat_model
-from tests.support.engines import Outcome, drain, load, user
+from tests.support.engines import Outcome, drain, load, threads_restored, user
 from tests.support.fleet import MODEL, eventually
 from tests.support.processes import Processes, send
 from tests.support.servers import Pair
@@ -56,16 +54,16 @@ def make_requests(rng, count):
         )
 
 
-def undisturbed(checkpoint, requests):
-    threads = torch.get_num_threads()
-    engine, outcomes = load(checkpoint, kv_cache_tokens=2**15, threads=1), {}
+@threads_restored()
+def undisturbed(checkpoint, dtype, requests):
+    """Unlike the workers, this engine does not speculate, and it has larger chunks and batches."""
+    engine, outcomes = load(checkpoint, dtype=dtype, kv_cache_tokens=2**15, threads=1), {}
     for first in range(0, len(requests), 64):
         for request in requests[first : first + 64]:
             engine.add(engine.prepare(request.job_id, request))
         while engine.busy:  # `drain` would audit the cache after each step, which takes most of the time.
             engine.step()
         outcomes |= drain(engine)
-    torch.set_num_threads(threads)
     return outcomes
 
 
@@ -170,11 +168,11 @@ class Chaos:
         self.counts["needed a large worker"] += result.usage.prompt_tokens + result.usage.completion_tokens > SMALL
 
 
-def run_chaos(program, checkpoint, seed, jobs, faults):
+def run_chaos(program, checkpoint, seed, jobs, faults, dtype):
     """Raises if the promise is broken. Returns counts of what happened."""
     requests = list(make_requests(random.Random(seed), jobs))
-    expected = undisturbed(checkpoint, requests)
-    engine = {"max_jobs": 16, "chunk_size": 64, "speculation": True}
+    expected = undisturbed(checkpoint, dtype, requests)
+    engine = {"dtype": dtype, "max_jobs": 16, "chunk_size": 64, "speculation": True}
     with ExitStack() as stack:
         servers = stack.enter_context(Pair(program, "--appendonly", "yes", "--appendfsync", "always"))
         url = f"{servers.url}?socket_timeout={TIMEOUT}"
@@ -194,5 +192,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.faults.chaos", description=__doc__)
     for name, default in {"seed": 0, "jobs": 10_000, "faults": 120}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     with tempfile.TemporaryDirectory() as folder:
         print(dict(run_chaos(find_server(), save_chat_model(folder, "qwen3"), **vars(parser.parse_args()))))

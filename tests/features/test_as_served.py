@@ -1,7 +1,7 @@
 """bfloat16 with speculation, which is how models are served.
 
-On some CPUs a bfloat16 result depends on the rest of the batch, so two runs may write different tokens. Each run is
-therefore judged on its own text, against transformers in float32.
+Each run must equal, to the bit, the same job run alone with no speculation. It must also be close to
+transformers in float32.
 """
 
 import random
@@ -12,7 +12,7 @@ import pytest
 from genq_engine import Progress
 from genq_protocol import Request, Sampling
 from tests.features.test_constraints import Owner
-from tests.features.test_together import FEW, relay
+from tests.features.test_together import FEW, assert_same, relay
 from tests.support.engines import PATIENCE, Wrapper, add, before_forward, drain, generate, greedy, load
 from tests.support.models import Truth
 
@@ -54,6 +54,12 @@ def truth(tiny):
     return Truth(tiny)
 
 
+@pytest.fixture(scope="module")
+def undisturbed(tiny):
+    engine = load(tiny, dtype="bfloat16")
+    return [generate(engine, prompt, sampled(n)) for n, prompt in enumerate(PROMPTS)]
+
+
 def assert_scored_as_transformers(truth, prompt, outcome):
     """Each token was drawn from the logits that follow the text before it. Returns the true distributions."""
     expected = truth.logits(prompt + outcome.token_ids)[len(prompt) - 1 : -1].log_softmax(dim=1)
@@ -65,7 +71,7 @@ def assert_scored_as_transformers(truth, prompt, outcome):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("kv_cache_tokens", [4096, 256])
-def test_batched_and_preempted_jobs_follow_the_model(tiny, truth, kv_cache_tokens, overlap):
+def test_batched_and_preempted_jobs_follow_the_model(tiny, truth, undisturbed, kv_cache_tokens, overlap):
     engine = load_as_served(tiny, kv_cache_tokens=kv_cache_tokens, chunk_size=16, overlap=overlap)
     drafts = Drafts(engine)
     for n, prompt in enumerate(PROMPTS):
@@ -76,6 +82,7 @@ def test_batched_and_preempted_jobs_follow_the_model(tiny, truth, kv_cache_token
     for n, prompt in enumerate(PROMPTS):
         assert (len(outcomes[str(n)].token_ids), outcomes[str(n)].ending) == (TOKENS, "length")
         assert_scored_as_transformers(truth, prompt, outcomes[str(n)])
+        assert_same(outcomes[str(n)], undisturbed[n])
 
 
 def test_a_greedy_job_takes_the_best_token_but_for_rounding(tiny, truth):
@@ -88,14 +95,15 @@ def test_a_greedy_job_takes_the_best_token_but_for_rounding(tiny, truth):
         assert row[FEW].max() - row[token_id] < ROUNDING
 
 
-def test_a_resumed_job_goes_on_from_its_text(tiny, truth):
-    begun = generate(load_as_served(tiny), PROMPTS[0], sampled(0)).token_ids[:25]
+def test_a_resumed_job_goes_on_from_its_text(tiny, truth, undisturbed):
+    begun = undisturbed[0].token_ids[:25]
     engine = load_as_served(tiny)
     drafts = Drafts(engine)
     add(engine, "job", PROMPTS[0], sampled(0), Progress(begun))
     outcome = drain(engine)["job"]
     assert drafts.were_right_and_wrong and len(outcome.token_ids) == TOKENS - len(begun)
     assert_scored_as_transformers(truth, PROMPTS[0] + begun, outcome)
+    assert outcome.logprobs == undisturbed[0].logprobs[len(begun) :]
 
 
 def test_drafts_never_break_a_constraint(tiny, truth):
@@ -130,7 +138,7 @@ def test_a_job_ends_in_the_middle_of_a_right_draft(tiny, truth, limit, text, end
     assert_scored_as_transformers(truth, prompt, outcome)
 
 
-def test_a_job_cancelled_with_a_draft_in_the_step_leaves_the_cache_sound(tiny, truth):
+def test_a_job_cancelled_with_a_draft_in_the_step_leaves_the_cache_sound(tiny, truth, undisturbed):
     engine = load_as_served(tiny)
 
     def cancel_once_it_has_a_draft(plan):
@@ -146,15 +154,16 @@ def test_a_job_cancelled_with_a_draft_in_the_step_leaves_the_cache_sound(tiny, t
     assert (outcomes["cancelled"].ending, outcomes["other"].ending) == ("cancelled", "length")
     assert_scored_as_transformers(truth, PROMPTS[0], outcomes["cancelled"])
     assert_scored_as_transformers(truth, PROMPTS[1], outcomes["other"])
+    assert_same(outcomes["other"], undisturbed[1])
 
     longer = PROMPTS[0] + outcomes["cancelled"].token_ids
     job = add(engine, "next", longer, sampled(2))
-    assert_scored_as_transformers(truth, longer, drain(engine)["next"])
+    assert_same(drain(engine)["next"], generate(load(tiny, dtype="bfloat16"), longer, sampled(2)))
     assert job.cached_tokens > len(PROMPTS[0])
 
 
 @pytest.mark.parametrize("endpoint", ["redis-server"], indirect=True)
-def test_jobs_that_workers_hand_on_through_redis_follow_the_model(client, fleet, tiny, truth):
+def test_jobs_that_workers_hand_on_through_redis_follow_the_model(client, fleet, tiny, truth, undisturbed):
     drafts = []
 
     def make_engine():
@@ -164,10 +173,11 @@ def test_jobs_that_workers_hand_on_through_redis_follow_the_model(client, fleet,
 
     jobs = client.submit_many(Request(prompt=prompt, sampling=sampled(n)) for n, prompt in enumerate(PROMPTS))
     relay(fleet, client, make_engine, [10])
-    for job, prompt in zip(jobs, PROMPTS, strict=True):
+    for job, prompt, expected in zip(jobs, PROMPTS, undisturbed, strict=True):
         result = job.result(PATIENCE)
         assert (len(result.token_ids), result.finish_reason) == (TOKENS, "length")
         assert "".join(job.text()) == result.text == bytes(result.token_ids).decode(errors="replace")
         assert_scored_as_transformers(truth, prompt, result)
+        assert_same(result, expected)
     assert any(sum(event.type == "started" for event in job.stream()) > 1 for job in jobs)
     assert drafts[-1].were_right_and_wrong

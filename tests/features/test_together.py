@@ -33,14 +33,10 @@ def alone(tiny):
     return [generate(load(tiny), PROMPT, sampling) for sampling in SAMPLINGS]
 
 
-def scores(entries):
-    return [entry.logprob or 0 for entry in entries or ()]
-
-
 def assert_same(got, expected):
     assert (got.token_ids, got.text) == (expected.token_ids, expected.text)
-    assert scores(got.logprobs) == pytest.approx(scores(expected.logprobs), abs=1e-4)
-    assert scores(got.prompt_logprobs) == pytest.approx(scores(expected.prompt_logprobs), abs=1e-4)
+    assert (got.logprobs or []) == expected.logprobs
+    assert (got.prompt_logprobs or []) == expected.prompt_logprobs
 
 
 @pytest.mark.parametrize("kv_cache_tokens", [4096, 288])

@@ -5,6 +5,7 @@ import random
 import shutil
 import threading
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
@@ -33,6 +34,16 @@ def load_drafting(model, draft_model, load=load, **settings):
     """The passes are not timed, so the engine makes the same choices on every machine."""
     with patch("genq_engine.assembly.measure_pass_cost", side_effect=[TARGET_COST, DRAFT_COST]):
         return load(model, draft_model=draft_model, speculation=True, **settings)
+
+
+@contextmanager
+def threads_restored():
+    """An engine's default thread count is torch's, so a test that changes it would affect later tests."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def random_ids(length, seed=0, below=256):

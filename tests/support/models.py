@@ -70,6 +70,18 @@ FAMILIES = {
     "smollm3": ("smollm3", _GROUPED | {"no_rope_layer_interval": 2}),
 }
 
+# Each of these has experts or an activation of a kind that none above has.
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "first_k_dense_replace": 1}
+_LATENT = {"qk_rope_head_dim": 6, "qk_nope_head_dim": 10, "v_head_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 16}
+RARER_FAMILIES = {
+    "apertus": ("apertus", _GROUPED),
+    "deepseek_v2": ("deepseek_v2", _ROUTED | _LATENT),
+    "glm4_moe": ("glm4_moe", _GROUPED | _ROUTED | {"head_dim": 16}),
+    "jetmoe": ("jetmoe", _GROUPED | {"kv_channels": 16, "num_local_experts": 4}),
+    "modernbert-decoder": ("modernbert-decoder", {"pad_token_id": 0, "local_attention": 40}),
+    "phimoe": ("phimoe", _GROUPED | {"num_local_experts": 4}),
+}
+
 
 def byte_tokenizer(chat_template=TEMPLATE):
     """Token n is byte n, so a test can spell any text in ids."""

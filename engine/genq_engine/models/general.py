@@ -65,12 +65,12 @@ class GeneralDecoder:
         self._model = model
         self._kernels = kernels
         # GPT-2 would search every input for its pad token, and a CUDA graph cannot record that.
-        model.config.pad_token_id = None
+        vars(model.config)["pad_token_id"] = None  # Some configs refuse to have None assigned.
         _use_kernel_linears(model, kernels)
         if kernels.device.type == "cpu":
             from genq_engine.models.invariance import make_batch_invariant  # It imports numba, which is slow.
 
-            few = torch.arange(2)
+            few = torch.arange(8)
             make_batch_invariant(model, kernels, partial(forward, model, few, few, few, skip_attention))
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:

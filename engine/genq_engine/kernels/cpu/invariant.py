@@ -99,7 +99,9 @@ def _logistic(x: Tensor, slope: float, cubic: float, times_x: bool) -> Tensor:
     out = torch.empty_like(source)
     size = x.shape[-1] if x.dim() else 1
     formula = np.float32(slope), np.float32(cubic), int(times_x)
-    _logistic_row(x.numel() // max(size, 1), ROW_GRAIN, out.data_ptr(), source.data_ptr(), size, *formula, LIKE[x.dtype])
+    _logistic_row(
+        x.numel() // max(size, 1), ROW_GRAIN, out.data_ptr(), source.data_ptr(), size, *formula, LIKE[x.dtype]
+    )
     return out
 
 
