@@ -47,7 +47,7 @@ def test_a_chat_is_what_the_python_client_gets(api, client, streamed):
     assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", expected.text, "length")
     assert (answer.usage.completion_tokens, answer.usage.total_tokens) == (12, expected.usage.prompt_tokens + 12)
     scores = choice.logprobs.content
-    assert [each.logprob for each in scores] == pytest.approx([each.logprob for each in expected.logprobs], abs=1e-4)
+    assert [each.logprob for each in scores] == [each.logprob for each in expected.logprobs]
     assert {len(each.top_logprobs) for each in scores} == {2}
 
 

@@ -75,7 +75,7 @@ def test_a_chat_in_any_clients_form_gives_the_model_the_same_prompt_as_the_plain
             model=model, messages=sent, tools=tools, max_tokens=1, temperature=0, logprobs=True
         )
         assert answer.usage.prompt_tokens == expected.usage.prompt_tokens, sent
-        assert answer.choices[0].logprobs.content[0].logprob == pytest.approx(expected.logprobs[0].logprob, abs=1e-4)
+        assert answer.choices[0].logprobs.content[0].logprob == expected.logprobs[0].logprob
 
 
 def test_allowed_tools_and_the_templates_settings_reach_the_worker(api, serve):

@@ -37,8 +37,8 @@ class _Experts:
         x = project(self._down, self._activation(x))
         if self._norm:
             x = self._norm(x, expert_ids)
-        x = x[order.argsort()].unflatten(0, (tokens, k))
-        return (x * top_k_weights[:, :, None]).sum(dim=1).to(hidden_states.dtype)
+        by_token: Tensor = x[order.argsort()].unflatten(0, (tokens, k))
+        return (by_token * top_k_weights[:, :, None]).sum(dim=1).to(hidden_states.dtype)
 
 
 def _take_linears(source: Any, name: str, kernels: Kernels) -> list[Linear]:
