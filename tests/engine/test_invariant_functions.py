@@ -10,7 +10,7 @@ from genq_engine.kernels.cpu.invariant import stand_in_for
 from tests.support.engines import threads_restored
 
 WIDTH = 1001
-DTYPES = [torch.float32, torch.bfloat16]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def stand_in(function, *arguments, **options):

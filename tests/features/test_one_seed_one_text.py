@@ -14,7 +14,7 @@ from tests.support.engines import PATIENCE, drain, load, random_ids, threads_res
 from tests.support.models import FAMILIES, save_tiny
 from tests.support.vision import save_tiny_vision
 
-DTYPES = ["float32", "bfloat16"]
+DTYPES = ["float32", "bfloat16", "float16"]
 # No width is a whole number of vectors, and a chunk is large enough for torch to divide it among threads.
 SIZES = {"hidden_size": 88, "intermediate_size": 203, "max_position_embeddings": 1024, "sliding_window": 100}
 MODELS = {
