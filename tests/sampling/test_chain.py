@@ -89,6 +89,8 @@ def test_cut_offs_and_ties(kernels):
     assert live(even, temperature=0, xtc_probability=1, xtc_threshold=0.25, min_keep=2) == [0]
     assert live([0.0] * 200, top_p=0.5) == list(range(100))
     assert live(even, mirostat=2, mirostat_tau=1) == [0, 1, 2, 3]
+    assert live([1e20] * 4, mirostat=2, mirostat_tau=0.5) == [0]
+    assert live([1e20] * 4, xtc_probability=1, xtc_threshold=0.3) == [0, 1, 2, 3]
     assert live([0.0] * 2000, top_k=1000) == list(range(1000))
     assert live([-0.0, 0.0] * 1000, top_k=600) == list(range(600))
 

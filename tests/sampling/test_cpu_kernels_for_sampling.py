@@ -4,10 +4,12 @@ import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 from genq_engine.kernels import Kernels
+from genq_engine.kernels.chain.edits import Edit
 from genq_engine.kernels.chain.settings import FilterSettings
 from genq_engine.kernels.cpu import CpuKernels
 from tests.sampling.plain import plain_chain
@@ -58,6 +60,16 @@ def test_top_k_is_exact_however_close_or_far_apart_the_logits_are(scale):
     for k in (200, 2500, 4200, 4900):
         (kept,) = OURS.run_filters(logits, [FilterSettings(top_k=k)] * len(logits))
         assert torch.equal(kept.logits, torch.full(logits.shape, -torch.inf).scatter(1, ids[:, :k], ranked[:, :k]))
+
+
+def test_logits_that_differ_by_a_denormal_are_sampled_even_if_the_cpu_flushes_denormals():
+    logits = torch.tensor([[1.3e-38, 1.2e-38]])
+    OURS.sample(logits, [FilterSettings()])  # The kernel must be compiled with the usual arithmetic.
+    torch.set_flush_denormal(True)
+    try:
+        assert OURS.sample(logits, [FilterSettings(top_k=2)]).tolist() == [[0, 0.5]]
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +137,24 @@ def test_arguments_that_would_read_outside_the_logits_are_refused():
     for token_id, top_count in [(10, 1), (-1, 1), (0, 11)]:
         with pytest.raises(ValueError, match="vocabulary of 10"):
             OURS.log_probabilities(logits, torch.tensor([token_id]), top_count)
+    for row, token_id in [(0, 10), (0, -1), (1, 0)]:
+        with pytest.raises(ValueError, match="outside the logits"):
+            OURS.apply_edits(logits, [{row: Edit(np.array([token_id]), np.ones(1))}])
+
+
+def test_edits_of_the_same_logits_apply_in_order_as_in_the_reference():
+    logits = torch.randn(3, 20)[:, :9]
+    logits[:, :4] = torch.tensor([-torch.inf, torch.inf, torch.nan, 3e38])
+    every_token, no_token = np.arange(9), np.arange(0)
+    stages = [
+        {0: Edit(every_token, np.full(9, 2.0)), 2: Edit(every_token, np.full(9, -np.inf))},
+        {0: Edit(every_token, np.zeros(9), 1.5), 1: Edit(every_token, np.linspace(-1, 1, 9), 1e-60)},
+        {2: Edit(no_token, np.zeros(0))},
+    ]
+    expected = logits.clone()
+    OURS.apply_edits(logits, stages)
+    REFERENCE.apply_edits(expected, stages)
+    torch.testing.assert_close(logits, expected, equal_nan=True)
 
 
 def test_engines_on_different_threads_can_sample_at_once():

@@ -1,6 +1,6 @@
 """Every kernel in plain torch. These run on any device, and define what the fast kernels must compute."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Norm, StepLimits, Summary
-from genq_engine.kernels.chain.saturation import LARGEST
+from genq_engine.kernels.chain.edits import Edit, JoinedEdits
+from genq_engine.kernels.chain.saturation import LARGEST, saturated
 from genq_engine.kernels.chain.settings import FilterSettings
 from genq_engine.kernels.chain.shortlists import Candidates, Shortlists
+from genq_engine.kernels.transfer import upload
 
 Linear = Callable[[Tensor], Tensor]
 Embedding = Callable[[Tensor], Tensor]
@@ -148,6 +150,16 @@ class Kernels:
         """
         bits = allowed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
         logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+    def apply_edits(self, logits: Tensor, stages: Sequence[Mapping[int, Edit]]) -> None:
+        """Change float32 logits in place, one stage after another. Each stage has at least one edit, by row."""
+        for stage in stages:
+            edits = JoinedEdits.of([stage])
+            rows, token_ids = upload(edits.places, logits.device)
+            repeat, amount = upload(edits.numbers, logits.device)
+            before = logits[rows, token_ids]
+            after = torch.where(before > 0, before / repeat, before * repeat) - amount
+            logits[rows, token_ids] = saturated(after, before)
 
     def keep_nucleus(self, logits: Tensor, top_p: Tensor) -> None:
         """Keep the fewest best tokens whose probabilities add up to `top_p`, which is [rows, 1].

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from genq_engine.kernels.chain.edits import Edit
 from genq_engine.sampling import mirostat
+from genq_engine.sampling.bias import bias_edit
 from genq_engine.sampling.breakers import Breakers
 from genq_engine.sampling.draws import uniform
 from genq_engine.sampling.dry import Dry
-from genq_engine.sampling.edits import Edit, bias_edit
 from genq_engine.sampling.penalties import Penalties
 from genq_engine.sampling.restrictions import Bits, Restrictions
 from genq_engine.sampling.row_settings import RowSettings

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from genq_engine.kernels.chain.edits import Edit
 from genq_engine.sampling.breakers import Breakers
-from genq_engine.sampling.edits import Edit
 from genq_protocol import Sampling
 
 _LOG_OF_LARGEST_FLOAT32 = 88.7228391
@@ -52,17 +52,16 @@ class Dry:
         limit = self._longest_repeat()
         if limit < self._allowed_length or size <= self._allowed_length:
             return None
-        distances = np.flatnonzero(self._runs[1 : size - self._allowed_length + 1] >= self._allowed_length) + 1
+        distances = (self._runs[1 : size - self._allowed_length + 1] >= self._allowed_length).nonzero()[0] + 1
         if not len(distances):
             return None
         # A run may have begun before what is now the window.
-        repeats = np.minimum(self._runs[distances], size - distances).clip(max=limit)
+        repeats = np.minimum(self._runs[distances], size - distances)
         # The token that followed each earlier occurrence is penalised, by the longest repeat that it would extend.
-        token_ids, inverse = np.unique(self._window[distances - 1], return_inverse=True)
-        longest = np.zeros(len(token_ids), dtype=repeats.dtype)
-        np.maximum.at(longest, inverse, repeats)
+        token_ids, longest = _largest_for_each(self._window[distances - 1], repeats)
         penalised = ~self._breakers.is_whole[token_ids]
-        exponents = (longest[penalised] - self._allowed_length).clip(max=self._max_exponent or size)
+        largest_exponent = min(limit - self._allowed_length, self._max_exponent or size)
+        exponents = np.minimum(longest[penalised] - self._allowed_length, largest_exponent)
         with np.errstate(over="ignore"):
             return Edit(token_ids[penalised], self._multiplier * float(self._base) ** exponents)
 
@@ -72,6 +71,15 @@ class Dry:
         if breaker and breaker.start >= len(self._history) - len(self._window):
             return len(self._history) - breaker.stop
         return len(self._window)
+
+
+def _largest_for_each(token_ids: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct tokens, and the largest length that each has. One sort is several times faster than `np.unique`."""
+    pairs = token_ids.astype(np.int64) << 32 | lengths
+    pairs.sort()
+    sorted_ids = pairs >> 32
+    is_last = np.concatenate([sorted_ids[:-1] != sorted_ids[1:], [True]])
+    return sorted_ids[is_last], pairs[is_last] & 0xFFFFFFFF
 
 
 def _shared_starts(items: list[int]) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from genq_engine.sampling.edits import Edit
+from genq_engine.kernels.chain.edits import Edit
 from genq_protocol import Sampling
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from genq_engine.sampling.edits import Edit, bias_edit
+from genq_engine.kernels.chain.edits import Edit
+from genq_engine.sampling.bias import bias_edit
 from genq_engine.sampling.generation_config import GenerationRules
 from genq_engine.sampling.restrictions import Bits, bits_of
 from genq_protocol import Sampling

@@ -12,7 +12,6 @@ from genq_engine.kernels.chain.saturation import LARGEST, REMOVED
 from genq_engine.kernels.chain.shortlists import Candidates
 from genq_engine.kernels.transfer import upload, upload_indices
 from genq_engine.sampling.chain import Row
-from genq_engine.sampling.edits import apply_edits
 from genq_engine.sampling.row_settings import within_float32
 
 NO_TOKEN = -1  # The row held a NaN, or had no finite best logit.
@@ -57,14 +56,15 @@ class Sampler:
 
     def _edited(self, logits: Tensor, rows: list[Row]) -> Tensor:
         """The logits after the stages that come before the filters: the restrictions, and then the edits."""
-        if any(row.allowed is not None or any(row.edits) for row in rows):
-            logits = logits.float()
-            self._restrict(logits, {index: row.allowed for index, row in enumerate(rows) if row.allowed is not None})
-            for stage in zip(*(row.edits for row in rows), strict=True):
-                apply_edits(logits, {index: edit for index, edit in enumerate(stage) if edit})
-        return logits
-
-    def _restrict(self, logits: Tensor, allowed: dict[int, np.ndarray]) -> None:
+        if not any(row.allowed is not None or any(row.edits) for row in rows):
+            return logits
+        logits = logits.float()
+        allowed = {index: row.allowed for index, row in enumerate(rows) if row.allowed is not None}
         if allowed:
-            bits = upload(np.stack(list(allowed.values())), logits.device)
+            bits = upload(np.array(list(allowed.values())), logits.device)
             self._kernels.remove_disallowed(logits, upload_indices(list(allowed), logits.device), bits)
+        by_stage = zip(*(row.edits for row in rows), strict=True)
+        stages = [{index: edit for index, edit in enumerate(stage) if edit} for stage in by_stage if any(stage)]
+        if stages:
+            self._kernels.apply_edits(logits, stages)
+        return logits

@@ -5,13 +5,12 @@ from typing import cast
 
 import numpy as np
 
-from genq_engine.kernels.chain.saturation import LARGEST
 from genq_engine.kernels.chain.settings import MIN_TEMPERATURE, MIROSTAT_FITTED, FilterSettings
 from genq_engine.kernels.cpu.compiler import inlined, routine
+from genq_engine.kernels.cpu.edits import saturated
 from genq_engine.kernels.cpu.outlining import never_inline
 from genq_engine.kernels.cpu.ranking import best_few, last_needed, run_out
 from genq_engine.kernels.cpu.scratch import Scratch
-from genq_engine.kernels.cpu.search import find_within
 from genq_engine.kernels.cpu.simd import Pointer
 from genq_engine.kernels.cpu.tokens import (
     FEW,
@@ -19,6 +18,7 @@ from genq_engine.kernels.cpu.tokens import (
     RUN,
     Tokens,
     deviation,
+    find_from,
     keep_best,
     keep_few,
     keep_from,
@@ -30,7 +30,6 @@ from genq_engine.kernels.cpu.tokens import (
 )
 
 _ONE = cast(int, np.int64(1))  # For a literal 1, numba would compile a second copy of the routine that takes it.
-_LARGEST = np.float32(LARGEST)
 _JUST_UNDER_ONE = 1 - 2**-50  # A sum that reaches a mass exceeds this share of it.
 
 
@@ -122,8 +121,7 @@ def _top_p(tokens: Tokens, top_p: float, at_least: int, work: Scratch) -> Tokens
 @routine
 def _xtc(tokens: Tokens, threshold: float, at_least: int, work: Scratch) -> Tokens:
     """Of the tokens whose probability reaches the threshold, remove all but the last in rank order."""
-    floor = max(np.float32(tokens.best + math.log(threshold * mass_of(tokens, work))), np.finfo(np.float32).min)
-    top_choices = find_within(tokens.logits, tokens.length, floor, INFINITY, work.places)
+    top_choices = find_from(tokens, math.log(threshold * mass_of(tokens, work)), work)
     if top_choices < 2 or live_count(tokens) - (top_choices - 1) < at_least:
         return tokens
     for i in range(tokens.length):
@@ -159,13 +157,8 @@ def _divide(tokens: Tokens, temperature: float, work: Scratch) -> Tokens:
     divisor = np.float32(temperature)
     for i in range(tokens.length):
         logit = tokens.logits[i]
-        work.logits[i] = _saturated(logit / divisor) if logit > -INFINITY else logit
-    return Tokens(work.logits, tokens.ids, tokens.length, _saturated(tokens.best / divisor))
-
-
-@inlined
-def _saturated(logit: np.float32) -> np.float32:
-    return _LARGEST if logit > _LARGEST else -_LARGEST if logit < -_LARGEST else logit
+        work.logits[i] = saturated(logit / divisor) if logit > -INFINITY else logit
+    return Tokens(work.logits, tokens.ids, tokens.length, saturated(tokens.best / divisor))
 
 
 @routine

@@ -1,4 +1,4 @@
-"""The sampler's kernels. One thread takes a row from its logits to its result, and reads no other row.
+"""The kernels that draw and score tokens. One thread does all the work for a row, and reads no other row.
 
 So a result cannot depend on the batch, on the row's place in it, or on the number of threads. Every dtype is widened
 to float32 first, so it does not matter whether the caller has done that already.
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genq_engine.kernels.chain.saturation import LARGEST, REMOVED
+from genq_engine.kernels.chain.saturation import LARGEST
 from genq_engine.kernels.chain.settings import FilterSettings
 from genq_engine.kernels.cpu import filters
 from genq_engine.kernels.cpu.compiler import inlined
@@ -22,22 +22,13 @@ from genq_engine.kernels.cpu.launch import kernel
 from genq_engine.kernels.cpu.scratch import Scratch, ScratchMemory, scratch_of
 from genq_engine.kernels.cpu.simd import Pointer, pointer, read
 from genq_engine.kernels.cpu.sync import fetch_add
-from genq_engine.kernels.cpu.tensors import FLOAT32, INT32, INT64, LIKE, ROW_GRAIN, Like
+from genq_engine.kernels.cpu.tensors import FLOAT32, INT64, LIKE, Like
 from genq_engine.kernels.cpu.tokens import INFINITY, Tokens, keep_few, mass_of
 
-_REMOVED = np.float32(REMOVED)
 _SETTINGS = FilterSettings._make(map(float, FilterSettings()))  # The kernel reads each setting as a float64.
 _LOGITS_PER_THREAD = 2**15  # With fewer than this, waking a thread costs more than it saves.
 
 _caller = threading.local()  # Each calling thread keeps its own scratch memory, so that engines can sample at once.
-
-
-def remove_disallowed(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-    size, width = logits.shape[1], allowed.shape[1]
-    if logits.dtype != torch.float32 or logits.stride(1) != 1 or width % 4 or width * 8 < size:
-        raise ValueError("The logits must be rows of float32, and each mask must cover a row in whole 32-bit words.")
-    addresses = logits.data_ptr(), rows.data_ptr(), allowed.data_ptr()
-    _remove_disallowed(len(rows), ROW_GRAIN, *addresses, logits.stride(0), size, width // 4)
 
 
 def sample(logits: Tensor, settings: Sequence[FilterSettings], kept: Tensor | None = None) -> Tensor:
@@ -80,19 +71,6 @@ def _scratch_memory(threads: int, vocab_size: int) -> ScratchMemory:
         memory = ScratchMemory(max(threads, memory.threads), max(vocab_size, memory.vocab_size))
     _caller.memory = memory
     return memory
-
-
-@kernel
-def _remove_disallowed(mask: int, logits: int, rows: int, allowed: int, stride: int, size: int, width: int) -> None:
-    row_of = pointer(rows, INT64)
-    words = pointer(allowed, INT32) + mask * width
-    target = pointer(logits, FLOAT32) + row_of[mask] * stride
-    for index in range(size // 32):  # A fixed length, so that the inner loop is vectorised.
-        word, run = words[index], target + 32 * index
-        for bit in range(32):
-            run[bit] = run[bit] if word & (1 << bit) else _REMOVED
-    for token in range(size // 32 * 32, size):
-        target[token] = target[token] if words[token // 32] & (1 << token % 32) else _REMOVED
 
 
 @kernel

@@ -53,6 +53,8 @@ def last_needed(keys: Pointer, count: int, mass: float, work: Scratch) -> int:
     lowest, highest = _key_range(keys, count)
     while lowest < highest:
         bin_count = _assign_bins(keys, count, lowest, highest, work.bins)
+        if bin_count == 1:  # The keys differ by a denormal, and the CPU is set to flush those to zero.
+            break
         for index in range(bin_count):
             work.sums[index] = 0.0
         for i in range(count):

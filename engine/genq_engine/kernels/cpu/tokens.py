@@ -18,6 +18,8 @@ INFINITY = np.float32(np.inf)
 FEW = 128  # Up to this many of the best tokens are found faster by insertion than by bins.
 RUN = 512  # A row is summed in runs of this many logits, whose weights stay in the first-level cache.
 
+_LOWEST_LIVE = np.finfo(np.float32).min
+
 
 class Tokens(NamedTuple):
     """In any order in which tied tokens have rising ids. Removed tokens may be among them, with the logit -inf.
@@ -51,10 +53,19 @@ def keep_best(tokens: Tokens, k: int, work: Scratch) -> Tokens:
 
 
 @routine
+def find_from(tokens: Tokens, lowest_gap: float, work: Scratch) -> int:
+    """Write the places of the live tokens whose gap reaches `lowest_gap` to `work.places`. Returns their number."""
+    if lowest_gap > 0:  # No gap is positive, but beside a huge best logit this one would be rounded away.
+        return 0
+    floor = max(np.float32(tokens.best + lowest_gap), _LOWEST_LIVE)
+    return find_within(tokens.logits, tokens.length, floor, INFINITY, work.places)
+
+
+@routine
 def keep_from(tokens: Tokens, lowest_gap: float, at_least: int, work: Scratch) -> Tokens:
     """Keep the tokens whose gap reaches `lowest_gap`, or the best `at_least` tokens if that is more."""
     never_inline()
-    found = find_within(tokens.logits, tokens.length, np.float32(tokens.best + lowest_gap), INFINITY, work.places)
+    found = find_from(tokens, lowest_gap, work)
     if found < at_least:
         return keep_best(tokens, at_least, work)
     for i in range(found):
