@@ -9,8 +9,9 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 
-from benchmarks import machine, report
+from benchmarks import machine, report, workloads
 from benchmarks.errors import BenchmarkError
+from benchmarks.freezer import Freezer
 from benchmarks.options import INTERFACES, THROUGH_REDIS, engine_settings, parse
 from benchmarks.runner import run_rounds
 from benchmarks.targets.base import Target
@@ -27,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     cancels = "cancel" in options.workloads
     latency = "latency" in options.workloads
     run = f"{options.model}, {options.dtype} on {options.device}, seed {options.seed}"
+    if options.smaller:
+        run += ", smaller workloads"
     if options.draft_model:
         run += f"\ngenq's draft model was {options.draft_model}."
     if options.redis_url:
@@ -93,7 +96,13 @@ def _open_interface(name: str, options: Namespace, stack: ExitStack) -> list[Tar
 
 def _time_workloads(options: Namespace, names: list[str], targets: list[Target]) -> list[str]:
     """Returns the report's paragraphs."""
-    timings = run_rounds(targets, names, options.rounds, options.seed, options.model)
+
+    def build(name: str, round_number: int) -> workloads.Workload:
+        return workloads.build(name, options.seed, round_number, options.model, options.smaller)
+
+    freezer = Freezer(dict(options.frozen))
+    with freezer.all_frozen():
+        timings = run_rounds(targets, names, options.rounds, workloads.warm_up(options.seed), build, freezer)
     labels = [target.name for target in targets]
     paragraphs = [report.speed_table(timings, labels)]
     if len(targets) > 1:

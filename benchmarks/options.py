@@ -50,6 +50,16 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         metavar="NAME=URL",
         help="an OpenAI-compatible server that serves the same model; repeatable",
     )
+    add(
+        "--freeze",
+        type=_peer_process,
+        action="append",
+        default=[],
+        dest="frozen",
+        metavar="NAME=PID",
+        help="pause this peer's process and its children while other targets are timed; repeatable",
+    )
+    add("--smaller", action="store_true", help="shorten single, batch, shared and long, for a large model")
     add("--rounds", type=_positive, default=3, help="default: %(default)s")
     add("--model", default=MODEL, help="default: %(default)s")
     add("--draft-model", help="a small model that drafts for genq's targets, other than no-speculation")
@@ -70,6 +80,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     names = [*options.targets, *(name for name, _ in options.peers)]
     if len(set(names)) < len(names):
         parser.error("each target and peer needs a name of its own")
+    if not dict(options.frozen).keys() <= dict(options.peers).keys():
+        parser.error("--freeze takes the name of a --peer")
     if not names and not set(options.workloads) <= {"cancel", "latency"}:
         parser.error("nothing to time: give --targets or --peer")
     if options.features and not set(options.targets) & set(INTERFACES) - {"cli"}:
@@ -96,6 +108,11 @@ def _peer(text: str) -> tuple[str, str]:
     if not name or not url.startswith(("http://", "https://")):
         raise argparse.ArgumentTypeError("expected NAME=URL, such as vllm=http://127.0.0.1:8000")
     return name, url
+
+
+def _peer_process(text: str) -> tuple[str, int]:
+    name, _, process_id = text.partition("=")
+    return name, _positive(process_id)
 
 
 def _positive(text: str) -> int:

@@ -2,11 +2,11 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks import workloads
 from benchmarks.errors import BenchmarkError
+from benchmarks.freezer import Freezer
 from benchmarks.targets.base import Target, TokenCounts
 from benchmarks.workloads import Workload
 
@@ -40,17 +40,27 @@ def measure(target: Target, workload: Workload) -> Timing:
     return Timing(seconds, workload.output_tokens)
 
 
-def run_rounds(targets: Sequence[Target], names: Sequence[str], rounds: int, seed: int, model: str) -> Timings:
+def run_rounds(
+    targets: Sequence[Target],
+    names: Sequence[str],
+    rounds: int,
+    warm_up: Workload,
+    build: Callable[[str, int], Workload],
+    freezer: Freezer,
+) -> Timings:
+    """`build` makes a workload from its name and the round's number."""
     for target in targets:
-        measure(target, workloads.warm_up(seed))
+        with freezer.thawed(target.name):
+            measure(target, warm_up)
     timings: Timings = {name: {target.name: [] for target in targets} for name in names}
     for number in range(rounds):
         # A machine's speed drifts, so targets run back to back and each round starts with a different one.
         first = number % len(targets)
         for name in names:
-            workload = workloads.build(name, seed, number, model)
+            workload = build(name, number)
             for target in [*targets[first:], *targets[:first]]:
-                timing = measure(target, workload)
+                with freezer.thawed(target.name):
+                    timing = measure(target, workload)
                 timings[name][target.name].append(timing)
                 figures = f"{timing.seconds:.2f} s, {timing.rate:.1f} tokens/s"
                 print(f"round {number + 1}, {name}, {target.name}: {figures}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from benchmarks import texts
@@ -37,25 +38,28 @@ def random_tokens(rng: random.Random, count: int) -> list[int]:
     return rng.choices(TOKEN_IDS, k=count)
 
 
-def _single(rng: random.Random) -> Workload:
-    return Workload([Job(random_tokens(rng, 128), 128) for _ in range(3)], at_once=1)
+def _single(rng: random.Random, jobs: int = 3) -> Workload:
+    return Workload([Job(random_tokens(rng, 128), 128) for _ in range(jobs)], at_once=1)
 
 
-def _batch(rng: random.Random) -> Workload:
+def _batch(rng: random.Random, jobs: int = 64, longest_prompt: int = 224, longest_output: int = 224) -> Workload:
     # Only the tokens change with the seed, so that every round is the same amount of work.
-    lengths = [32 + round(index * (224 - 32) / 63) for index in range(64)]
     order = random.Random(0)
-    shapes = zip(order.sample(lengths, 64), order.sample(lengths, 64), strict=True)
-    return Workload([Job(random_tokens(rng, prompt), output) for prompt, output in shapes], at_once=64)
+
+    def lengths(longest: int) -> list[int]:
+        return order.sample([32 + round(index * (longest - 32) / (jobs - 1)) for index in range(jobs)], jobs)
+
+    shapes = zip(lengths(longest_prompt), lengths(longest_output), strict=True)
+    return Workload([Job(random_tokens(rng, prompt), output) for prompt, output in shapes], at_once=jobs)
 
 
-def _shared(rng: random.Random) -> Workload:
+def _shared(rng: random.Random, jobs: int = 64, output: int = 64) -> Workload:
     prefix = random_tokens(rng, 1024)
-    return Workload([Job(prefix + random_tokens(rng, 32), 64) for _ in range(64)], at_once=64)
+    return Workload([Job(prefix + random_tokens(rng, 32), output) for _ in range(jobs)], at_once=jobs)
 
 
-def _long(rng: random.Random) -> Workload:
-    return Workload([Job(random_tokens(rng, 4096), 16)], at_once=1)
+def _long(rng: random.Random, prompt: int = 4096) -> Workload:
+    return Workload([Job(random_tokens(rng, prompt), 16)], at_once=1)
 
 
 def _short(rng: random.Random) -> Workload:
@@ -73,6 +77,14 @@ WORKLOADS: dict[str, Callable[[random.Random], Workload]] = {
     "long": _long,
     "short": _short,
     "deep": _long_context,
+}
+
+# For a model that is large for its hardware.
+SMALLER_WORKLOADS = WORKLOADS | {
+    "single": partial(_single, jobs=1),
+    "batch": partial(_batch, jobs=32, longest_prompt=128, longest_output=96),
+    "shared": partial(_shared, jobs=32, output=32),
+    "long": partial(_long, prompt=2048),
 }
 
 
@@ -97,11 +109,11 @@ TEXT_WORKLOADS: dict[str, Callable[[Callable[..., list[int]]], Workload]] = {"ed
 SHOWN_IN_SECONDS = {"long"}
 
 
-def build(name: str, seed: int, round_number: int, model: str = "") -> Workload:
+def build(name: str, seed: int, round_number: int, model: str = "", smaller: bool = False) -> Workload:
     """No two rounds or workloads have a prefix in common, so none finds a warm cache."""
     rng = random.Random(f"{seed} {name} {round_number}")
     if name in WORKLOADS:
-        return WORKLOADS[name](rng)
+        return (SMALLER_WORKLOADS if smaller else WORKLOADS)[name](rng)
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)  # AutoTokenizer does not follow tokenizer.json.

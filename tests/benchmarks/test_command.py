@@ -1,14 +1,17 @@
 """The whole command, against a mock of an OpenAI-compatible server."""
 
 import json
+import subprocess
 import threading
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
 from benchmarks.__main__ import main
 from genq_engine import Engine
+from tests.support.fleet import eventually
 from tests.support.models import save_tiny
 
 
@@ -19,6 +22,7 @@ class Completions(BaseHTTPRequestHandler):
         behaviour = self.path.removesuffix("/v1/completions").strip("/")
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((behaviour, body))
+        self.server.on_request(behaviour)
         usage = {
             "prompt_tokens": len(body["prompt"]) - (behaviour == "truncates"),
             "completion_tokens": body["max_tokens"] - (behaviour == "stops-early"),
@@ -39,6 +43,7 @@ class Completions(BaseHTTPRequestHandler):
 def server() -> Iterator[ThreadingHTTPServer]:
     with ThreadingHTTPServer(("127.0.0.1", 0), Completions) as server:
         server.requests = []
+        server.on_request = lambda _behaviour: None
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
         thread.start()
         yield server
@@ -46,9 +51,9 @@ def server() -> Iterator[ThreadingHTTPServer]:
         thread.join()
 
 
-def run(server: ThreadingHTTPServer, *behaviours: str) -> None:
+def run(server: ThreadingHTTPServer, *behaviours: str, flags: tuple[str, ...] = ()) -> None:
     peers = [f"--peer={name}=http://127.0.0.1:{server.server_port}/{name}/v1" for name in behaviours]
-    main(["--targets", "--workloads", "long", "--rounds", "2", *peers])
+    main(["--targets", "--workloads", "long", "--rounds", "2", *peers, *flags])
 
 
 def test_targets_take_turns_on_the_same_fresh_prompts(server, capsys):
@@ -75,6 +80,20 @@ def test_a_peer_that_skips_work_gets_no_figure(server, capsys, behaviour, messag
     with pytest.raises(SystemExit, match=f"{behaviour}: .*{message}"):
         run(server, behaviour)
     assert capsys.readouterr().out == ""
+
+
+def test_a_peer_is_frozen_while_another_is_timed_and_runs_again_after_an_error(server):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as peer:
+
+        def wait_for(stopped):
+            eventually(lambda: (psutil.Process(peer.pid).status() == psutil.STATUS_STOPPED) == stopped)
+
+        server.on_request = lambda behaviour: wait_for(stopped=behaviour != "a")
+        run(server, "a", "b", flags=(f"--freeze=a={peer.pid}", "--smaller"))
+        assert len(server.requests[-1][1]["prompt"]) == 2048
+        with pytest.raises(SystemExit, match="HTTP 404"):
+            run(server, "a", "refuses", flags=(f"--freeze=a={peer.pid}",))
+        wait_for(stopped=False)
 
 
 def test_a_draft_model_goes_to_the_engine_that_speculates(tmp_path, monkeypatch, capsys):
