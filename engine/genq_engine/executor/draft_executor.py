@@ -1,7 +1,6 @@
 """Runs the draft model on the device."""
 
 import math
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from genq_engine.executor.model_runner import ModelRunner
 from genq_engine.executor.rows_ahead import row_ahead
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import Span
-from genq_engine.kernels.transfer import upload_indices
 from genq_engine.models.decoder import Decoder
 from genq_engine.sampling.chain import Row
 from genq_engine.sampling.row_settings import RowSettings
@@ -22,7 +20,6 @@ from genq_protocol import JobFailed
 # A draft model knows its best tokens better than its tail. At a lower temperature it leaves them only when the seeded
 # number is high, and so it matches the job's draw more often.
 _TEMPERATURE_SCALE = 0.5
-_MOST_UNUSED_ROWS = 16
 _ANY_TOKEN = 0
 
 
@@ -37,11 +34,11 @@ class DraftModelExecutor(ModelRunner):
         self._target_size = target_size
 
     def compute(self, inputs: list[DraftInput]) -> None:
-        self._forward(inputs, [0] * len(inputs))
+        self._forward(inputs, logit_rows=0)
 
     @torch.inference_mode()
     def predict(self, inputs: list[DraftInput]) -> list[Prediction | None]:
-        logits = self._last_logits(inputs)
+        logits = self._forward(inputs, logit_rows=1)
         rows = [_sampler_row(each) for each in inputs]
         predictions = self.draw(logits, [row or Row(RowSettings(top_k=1)) for row in rows])
         return [prediction if row else None for row, prediction in zip(rows, predictions, strict=True)]
@@ -57,21 +54,9 @@ class DraftModelExecutor(ModelRunner):
             for token_id, probability, confidence in torch.cat([drawn, confidences], dim=1).tolist()
         ]
 
-    def _last_logits(self, inputs: list[DraftInput]) -> Tensor:
-        lengths = [len(each.token_ids) for each in inputs]
-        unused_rows = sum(lengths) - len(inputs)
-        if not 0 < unused_rows <= _MOST_UNUSED_ROWS:
-            return self._forward(inputs, [1] * len(inputs))
-        # A CPU replays only steps in which every token has logits, and that saves more than a few rows cost.
-        last_rows = [end - 1 for end in accumulate(lengths)]
-        return self._forward(inputs, lengths)[upload_indices(last_rows, self.kernels.device)]
-
-    def _forward(self, inputs: list[DraftInput], logit_rows: list[int]) -> Tensor:
+    def _forward(self, inputs: list[DraftInput], logit_rows: int) -> Tensor:
         use_device(self.kernels.device)
-        spans = [
-            Span(self._within_vocabulary(each.token_ids), each.start, each.blocks, rows)
-            for each, rows in zip(inputs, logit_rows, strict=True)
-        ]
+        spans = [Span(self._within_vocabulary(each.token_ids), each.start, each.blocks, logit_rows) for each in inputs]
         return self.run(self.batch_of(spans))
 
     def _within_vocabulary(self, token_ids: list[int]) -> list[int]:
