@@ -44,19 +44,19 @@ class Idefics3Tower:
 
     def lay_out(self, image: Image) -> Layout:
         text = self._processor.image_token
-        inputs = self._processor(images=[image], text=text, add_special_tokens=False, return_tensors="pt")
-        return Layout(inputs["input_ids"][0].tolist(), inputs)
+        # The processor resizes an image to a whole number of tiles, so a lone image needs no padding and no mask.
+        inputs = self._processor(images=[image], text=text, add_special_tokens=False, do_pad=False, return_tensors="pt")
+        return Layout(inputs["input_ids"][0].tolist(), inputs["pixel_values"][0])
 
     def encode(self, layout: Layout) -> Iterator[Tensor]:
+        tiles = layout.pixels  # [tiles, channels, height, width]
         if self._cpu_tiles:
-            # The processor resizes an image to a whole number of tiles, so a lone image has no padding to mask.
-            yield from map(self._cpu_tiles, layout.pixels["pixel_values"][0])
+            yield from map(self._cpu_tiles, tiles)
             return
-        inputs = layout.pixels.to(self._model.device)
-        tiles, masks = inputs["pixel_values"], inputs["pixel_attention_mask"]
-        at_once = 1 if tiles.device.type == "cpu" else tiles.shape[1]
-        for tile, mask in zip(tiles.split(at_once, dim=1), masks.split(at_once, dim=1), strict=True):
-            features = self._model.get_image_features(tile, mask, return_dict=True).pooler_output
+        device = self._model.device
+        at_once = 1 if device.type == "cpu" else len(tiles)
+        for some_tiles in tiles.to(device).split(at_once):
+            features = self._model.get_image_features(some_tiles[None], return_dict=True).pooler_output
             yield torch.cat(list(features))
 
 
