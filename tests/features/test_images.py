@@ -2,6 +2,7 @@
 
 import base64
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -58,13 +59,32 @@ def ragged_model(request, tmp_path_factory):
     return save_tiny_vision(tmp_path_factory.mktemp("ragged"), hidden_act=request.param, **sizes)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2), ("float16", 3e-3)])
 def test_embeddings_equal_transformers(ragged_model, dtype, tolerance):
     inputs = Idefics3ImageProcessorPil.from_pretrained(ragged_model)(images=[noise(0)], return_tensors="pt")
     stock = AutoModelForImageTextToText.from_pretrained(ragged_model, dtype=torch.float32)
     expected = torch.cat(list(stock.get_image_features(**inputs, return_dict=True).pooler_output))
     error = embeddings_of(load(ragged_model, dtype=dtype), noise(0)) - expected
     assert error.norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_image_has_the_same_bits_on_any_threads_and_beside_steps_which_keep_theirs(ragged_model, dtype):
+    def answer(engine):
+        return generate(engine, "Hello", greedy(30, logprobs=1)).logprobs
+
+    usual_threads = torch.get_num_threads()
+    try:
+        alone = embeddings_of(load(ragged_model, dtype=dtype, threads=1), noise(0))
+        for threads in (2, 3, 7):
+            engine = load(ragged_model, dtype=dtype, threads=threads)
+            undisturbed = answer(engine)
+            with ThreadPoolExecutor(1) as other_thread:
+                encodings = [other_thread.submit(embeddings_of, engine, noise(0)) for _ in range(3)]
+                assert answer(engine) == undisturbed
+            assert all(torch.equal(encoding.result(), alone) for encoding in encodings)
+    finally:
+        torch.set_num_threads(usual_threads)
 
 
 def test_smolvlm_says_what_transformers_says():

@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 from genq_engine.kernels import Kernels
 from genq_engine.models.fused import merged_linear
 from genq_engine.models.memory import return_freed_memory
-from genq_engine.vision.siglip import SiglipEncoder
 from genq_engine.vision.tower import Layout
 
 
@@ -64,6 +63,8 @@ class _CpuTileEncoder:
     """The vision model and its connector, on the CPU's kernels."""
 
     def __init__(self, model: Any, kernels: Kernels) -> None:
+        from genq_engine.vision.siglip import SiglipEncoder  # It imports numba, which only CPUs need.
+
         self._kernels = kernels
         self._threads = torch.get_num_threads()
         self._encoder = SiglipEncoder(model.vision_model, kernels)

@@ -10,6 +10,7 @@ from torch import Tensor
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache, Span
 from genq_engine.models.fused import merged_linear
+from genq_engine.models.invariance import make_batch_invariant
 
 
 class SiglipEncoder:
@@ -65,6 +66,7 @@ class _Layer:
         self.mlp_norm = source.layer_norm2.float()
         self.up = merged_linear(kernels, mlp.fc1)
         self.activation = mlp.activation_fn
+        make_batch_invariant(self.activation, kernels, partial(self.activation, torch.zeros(1, 1)))
         self.down = merged_linear(kernels, mlp.fc2)
 
 
