@@ -30,7 +30,7 @@ class Engine(StepLoop):
             size=self.intake.capacity.size,
         )
         self._device = executor.kernels.device
-        self._prepared: dict[str, Job] = {}
+        self._prepared: dict[str, tuple[Prepared, Job]] = {}
 
     @classmethod
     def load(cls, settings: EngineSettings) -> Self:
@@ -47,14 +47,20 @@ class Engine(StepLoop):
         if self.checkpoint.images:  # Images are encoded on the calling thread.
             use_device(self._device)
         job = self.intake.prepare(job_id, request, progress or Progress(), abandoned)
-        self._prepared[job_id] = job
-        return Prepared(job_id, job.sampling, job.prompt_tokens, job.prompt_time)
+        prepared = Prepared(job_id, job.sampling, job.prompt_tokens, job.prompt_time)
+        self._prepared[job_id] = prepared, job
+        return prepared
 
     def add(self, prepared: Prepared, arrival: int | None = None) -> None:
         with self._lock:  # A cancel on another thread must find the job either prepared or added.
             if prepared.id in self.jobs:
+                self._prepared.pop(prepared.id, None)
                 raise ValueError(f"The engine already has a job with the id {prepared.id!r}.")
-            self.add_job(self._prepared.pop(prepared.id), arrival)
+            latest, job = self._prepared.get(prepared.id, (None, None))
+            if job is None or latest is not prepared:
+                raise ValueError(f"The job {prepared.id!r} has since been added, cancelled or prepared again.")
+            del self._prepared[prepared.id]
+            self.add_job(job, arrival)
 
     def cancel(self, job_id: str, reason: FinishReason = "cancelled") -> bool:
         with self._lock:

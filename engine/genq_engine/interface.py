@@ -101,7 +101,7 @@ class Update:
     prefilled: int | None = None  # Prompt tokens done, when the step advanced the prompt.
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     ending: Ending | None = None
-    # The rest come with an ending.
+    # These fields are set only with an ending.
     cached_tokens: int | None = None  # None if the job never got as far as the prefix cache.
     stopped_early: bool = False  # A stop string or token ended it before its answer fitted its constraint.
     needs: Size | None = None  # If it ran out of room in this engine, the size of one in which it could go on.
@@ -140,13 +140,14 @@ class Backend(Protocol):
         """Tokenise and check a request, compile its grammar and encode its images, or raise `JobFailed`.
 
         That can take seconds, while other jobs go on. It gives up early if `abandoned()` becomes true.
-        The engine keeps the job until it is added or cancelled.
+        The engine keeps the job until it is added or cancelled, or until its id is prepared again.
         """
 
     def keep_place(self) -> int:
         """An `arrival` for a job that will be added later. It then goes before every job added from now on."""
 
-    def add(self, prepared: Prepared, arrival: int | None = None) -> None: ...
+    def add(self, prepared: Prepared, arrival: int | None = None) -> None:
+        """Raises `ValueError` if the id is running, or if `prepared` is not the job that the engine keeps for it."""
 
     def step(self) -> None: ...
 

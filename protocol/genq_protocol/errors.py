@@ -85,7 +85,10 @@ def _without_tags(location: Sequence[int | str]) -> Iterator[int | str]:
     steps = iter(location)
     for step in steps:
         yield step
-        if step in _TAGGED_FIELDS and next(steps, None) == "parts":
+        if step not in _TAGGED_FIELDS:
+            continue
+        tag = next(steps, None)
+        if tag == "parts":
             yield from islice(steps, 1)  # The part's index.
             next(steps, None)  # A part is a union too, and its type is the tag.
 

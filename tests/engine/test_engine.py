@@ -48,6 +48,19 @@ def test_a_cancel_during_the_last_chunks_forward_pass_ends_the_job_once(engine):
     assert again.cached_tokens == 0
 
 
+def test_a_prepared_job_that_was_replaced_or_cancelled_is_refused(engine):
+    first, second = (engine.prepare("a", Request(prompt=random_ids(n), sampling=greedy(1))) for n in (3, 7))
+    with pytest.raises(ValueError, match="prepared again"):
+        engine.add(first)
+    engine.add(second)
+    engine.step()
+    assert engine.take_updates()[0].prefilled == 7
+    cancelled = engine.prepare("b", Request(prompt=[1]))
+    engine.cancel("b")
+    with pytest.raises(ValueError, match="cancelled"):
+        engine.add(cancelled)
+
+
 def test_nan_in_free_blocks_changes_nothing(engine, tiny):
     for cache in engine.executor.caches:
         for part in cache:

@@ -65,6 +65,14 @@ def test_a_job_that_makes_way_for_an_urgent_one_is_a_preemption(client, fleet, w
     assert watch(worker).value("genq_worker_preemptions_total") == 1
 
 
+def test_drafted_and_accepted_tokens_are_counted(client, fleet, watch, tiny):
+    worker = fleet.start(load(tiny, speculation=True))
+    client.submit([5, 6, 7] * 20, sampling=greedy(60)).result()
+    stats, metrics = worker.engine.stats(), watch(worker)
+    assert metrics.value("genq_worker_drafted_tokens_total") == stats.drafted_tokens > 0
+    assert metrics.value("genq_worker_accepted_draft_tokens_total") == stats.accepted_tokens <= stats.drafted_tokens
+
+
 def test_a_job_that_was_handed_back_is_resumed_with_no_second_first_token(client, fleet, watch):
     first = fleet.start(writes="abc", gated=True)
     job = client.submit("a")

@@ -35,7 +35,7 @@ class StepLoop:
         self._updates: list[Update] = []
         self._lock = threading.RLock()
         self._only_id: str | None = None  # Set by `run_only`.
-        self._rank_to_restore = 0  # That job's own rank. It has the foremost while it runs alone.
+        self._rank_to_restore = 0  # That job's own rank, which `FOREMOST` replaces while it runs alone.
 
     def step(self) -> None:
         """With overlap, a step's updates usually come from the next call."""
@@ -58,7 +58,7 @@ class StepLoop:
             return Plan.of(not_cancelled, {draft.job: draft.token_ids for draft in drafts})
 
     def _execute(self, plan: Plan) -> Iterator[StepResult]:
-        """Each result is recorded before sampling goes on, so that samplers and grammars see a job's whole text."""
+        """The caller must record each result before it takes the next, so that samplers see a job's whole text."""
         logits = self.executor.forward(plan) if plan.entries else None
 
         if previous := self._overlap.take_in_flight():

@@ -55,7 +55,7 @@ class Progress:
         counts = f"{answered - errors:,} with results, {errors:,} with errors"
         left = f", {rows - answered:,} left for the next run" if answered < rows else ""
         now = f"{answered - self._at_start.answered:,} in {time.monotonic() - self._began:.1f} s"
-        note(f"Of {rows:,} rows, {counts}{left}. This run wrote {now}.")
+        note(f"Of {rows:,} {'row' if rows == 1 else 'rows'}, {counts}{left}. This run wrote {now}.")
         tokens = f"{prompt_tokens:,} prompt tokens and {completion_tokens:,} completion tokens"
         note(f"In all, {cut_off:,} {'row was' if cut_off == 1 else 'rows were'} cut off, and the rows used {tokens}.")
 

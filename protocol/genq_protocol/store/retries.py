@@ -1,4 +1,7 @@
-"""Retries a call to Redis during an outage. A call whose reply was lost may have run, so it must be safe to repeat."""
+"""Retries a call to Redis during an outage. A call whose reply was lost may have run, so it must be safe to repeat.
+
+A library such as tenacity would replace only this short loop, and would add microseconds to every call that succeeds.
+"""
 
 import asyncio
 import time

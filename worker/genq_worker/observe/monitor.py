@@ -39,6 +39,8 @@ class Monitor:
         yield self._counter("prompt_tokens", "Prompt tokens of the jobs that have left it.", meter.prompt_tokens)
         yield self._counter("cached_prompt_tokens", "Those that the prefix cache held.", meter.cached_tokens)
         yield self._counter("preemptions", "Times that a job gave up its KV blocks.", stats.preemptions)
+        yield self._counter("drafted_tokens", "Tokens that speculation guessed.", stats.drafted_tokens)
+        yield self._counter("accepted_draft_tokens", "Those that were right.", stats.accepted_tokens)
         yield self._counter("recoveries", "Jobs that it took away from a silent worker.", meter.recoveries)
         yield self._counter("resumptions", "Jobs that it claimed after a worker had begun them.", meter.resumptions)
         yield self._histogram("first_token_seconds", "From a job's submission to its first token.", meter.first_token)

@@ -86,11 +86,13 @@ def each_row(rows: int) -> tuple[int, ...]:
 
 
 def _packer(task: Callable[..., None]) -> Callable[..., bytes]:
+    name = task.__module__.rpartition(".")[2] + task.__name__  # It names the cached machine code.
+
     @cache
     def compile_for(kinds: tuple[type, ...]) -> tuple[struct.Struct, Any]:
         codes, fields = zip(*(_KINDS[kind] for kind in kinds), strict=True)
         signature = types.void(types.int64, types.int64, types.CPointer(types.Tuple(fields)))
-        function = cached(partial(numba.cfunc, signature), _run_tasks, task.__name__, _task=routine(task))
+        function = cached(partial(numba.cfunc, signature), _run_tasks, name, _task=routine(task))
         return struct.Struct(f"{_HEADER}q{''.join(codes)}0q"), function
 
     def pack(tasks: int, grain: int, *arguments: Any) -> bytes:
