@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from genq_engine.frontend.loading.config import VISION_MODEL_TYPES
+from genq_engine.vision.families import FAMILIES
 from genq_engine.vision.files import read_image
 from genq_protocol import JobFailed, Request, Sampling, image_part
 from tests.support.engines import PATIENCE, add, drain, generate, greedy, load, prompts_of, user
@@ -213,3 +215,7 @@ def test_jobs_waiting_for_the_encoder_hold_up_neither_text_nor_a_cached_image(cl
     finally:
         released.set()
     assert all(job.result(PATIENCE).token_ids for job in waiting)
+
+
+def test_the_front_end_knows_every_family_that_has_a_tower():
+    assert FAMILIES.keys() == VISION_MODEL_TYPES

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from genq_engine.executor.rows_ahead import has_predictable_rows, is_same_row, r
 from genq_engine.frontend.text.vocabulary import Vocabulary
 from genq_engine.kernels import Kernels
 from genq_engine.kernels.batch import Batch, Embedded, Span
+from genq_engine.kernels.chain.edits import Edit
 from genq_engine.kernels.transfer import Download, upload_indices
 from genq_engine.models.decoder import Decoder
 from genq_engine.sampling.chain import Row
@@ -131,6 +133,8 @@ class ModelExecutor(ModelRunner):
         for allowed in (None, bits_of([0], self.vocab_size)):  # A restricted row uses the float32 kernels.
             for settings in (RowSettings(top_k=2), RowSettings(typical_p=0.5, min_keep=self.vocab_size)):
                 self.sampler.sample(logits, [Row(settings, allowed)])
+        self.sampler.sample(logits, [Row(RowSettings(top_k=2), edits=(Edit(np.array([0]), np.array([1.0])),))])
+        self._scorer.score(logits, [0], [1])
 
     def _score_prompt(self, outcome: ResultEntry, logits: Tensor) -> None:
         entry = outcome.planned

@@ -16,7 +16,7 @@ MERGE_THE_ADAPTER = (
 )
 _USE_THE_ORIGINAL = "Use the checkpoint in transformers' format that it was made from."
 _CONVERT = "Convert them to safetensors, or use a revision that has them."
-_VISION_MODEL_TYPES = {"idefics3"}  # Each has a tower in vision/families.py.
+VISION_MODEL_TYPES = {"idefics3"}  # Each has a tower in vision/families.py.
 _OTHER_FORMATS = {
     "model_index.json": "it is a diffusers pipeline, not a language model.",
     "*.gguf": f"its weights are GGUF files, which genq cannot read. {_USE_THE_ORIGINAL}",
@@ -57,7 +57,7 @@ def load_config(files: ModelFiles) -> Any:
 
 
 def takes_images(config: Any) -> bool:
-    return config.model_type in _VISION_MODEL_TYPES
+    return config.model_type in VISION_MODEL_TYPES
 
 
 def load_generation_config(files: ModelFiles, config_file: Path) -> dict[str, Any]:
