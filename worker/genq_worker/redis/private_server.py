@@ -1,6 +1,7 @@
 """A Redis for one process alone: a real server on a unix socket if one is installed, else fakeredis."""
 
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -44,8 +45,8 @@ def fake_endpoint() -> Endpoint:
 def run_server(program: str) -> Iterator[str]:
     """Yields the URL of a server that keeps nothing on disk, in a folder that only this user can enter."""
     with tempfile.TemporaryDirectory(prefix="genq-") as folder:
-        socket, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
-        options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--logfile", str(log)]
+        socket_path, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
+        options = ["--port", "0", "--unixsocket", str(socket_path), "--save", "", "--logfile", str(log)]
         # The server has a session of its own, so that Ctrl-C does not stop it before the worker has stopped.
         supervisor = subprocess.Popen(
             ["/bin/sh", "-c", _SUPERVISOR, "sh", program, *options],
@@ -55,11 +56,17 @@ def run_server(program: str) -> Iterator[str]:
         )
         try:
             give_up = time.monotonic() + _START_TIMEOUT
-            while not socket.exists():
+            while not _is_listening(socket_path):
                 if time.monotonic() > give_up:
                     reason = log.read_text().splitlines()[-1:] if log.exists() else []
                     raise RedisUnavailable(" ".join([f"{program} did not start.", *reason]))
                 time.sleep(0.005)
-            yield f"unix://{quote(str(socket))}"
+            yield f"unix://{quote(str(socket_path))}"
         finally:
             supervisor.communicate(b"\n")  # Closing the pipe is not enough while a forked child holds it.
+
+
+def _is_listening(path: Path) -> bool:
+    """The socket's file appears a moment before the server accepts connections."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
