@@ -4,6 +4,7 @@ Each target is imported only when chosen, so timing a remote fleet or a peer nee
 """
 
 import asyncio
+import gc
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -100,9 +101,11 @@ def _time_workloads(options: Namespace, names: list[str], targets: list[Target])
     def build(name: str, round_number: int) -> workloads.Workload:
         return workloads.build(name, options.seed, round_number, options.model, options.smaller)
 
+    gc.freeze()  # A full collection, with torch loaded here, would add a third of a second to some target's time.
     freezer = Freezer(dict(options.frozen))
     with freezer.all_frozen():
         timings = run_rounds(targets, names, options.rounds, workloads.warm_up(options.seed), build, freezer)
+    gc.unfreeze()
     labels = [target.name for target in targets]
     paragraphs = [report.speed_table(timings, labels)]
     if len(targets) > 1:

@@ -29,13 +29,13 @@ def process_memory(field):
     return int(fields[field].split()[0]) * 1024
 
 
-def growth_from_loading(model, dtype):
+def growth_from_loading(model, dtype, cache_tokens=32):
     """The resident bytes that an engine adds to this process once it has loaded, and at the peak of loading."""
     gc.collect()
     return_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = process_memory("VmRSS")
-    engine = load(model, dtype=dtype, kv_cache_tokens=32)
+    engine = load(model, dtype=dtype, kv_cache_tokens=cache_tokens)
     growth = process_memory("VmRSS") - before, process_memory("VmHWM") - before
     del engine
     return growth
@@ -51,6 +51,24 @@ def test_the_weights_are_resident_once(tmp_path, family, dtype):
     at_rest, at_peak = growth_from_loading(model, dtype)
     assert 0.8 * weights < at_rest < 1.25 * weights
     assert at_peak < 1.35 * weights
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_tied_embeddings_are_resident_once(tmp_path, family):
+    load(save(tmp_path / "tiny", family))
+    model = save(tmp_path / "large", family, hidden_size=256, vocab_size=100_000, tie_word_embeddings=True)
+    at_rest, _ = growth_from_loading(model, "float32")
+    assert at_rest < 1.25 * Path(model, "model.safetensors").stat().st_size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_an_empty_kv_cache_takes_little_memory(tmp_path):
+    """Warming up writes one block, which must not touch a huge page for each head."""
+    model = save(tmp_path, "llama", hidden_size=256, num_attention_heads=16, num_key_value_heads=16)
+    load(model)
+    at_rest, _ = growth_from_loading(model, "float32", cache_tokens=2**16)  # 4 MiB for each head's keys.
+    assert at_rest < 48 * 2**20
 
 
 @pytest.mark.parametrize("family", FAMILY_NAMES)

@@ -66,10 +66,14 @@ class GeneralDecoder:
         self._kernels = kernels
         # GPT-2 would search every input for its pad token, and a CUDA graph cannot record that.
         vars(model.config)["pad_token_id"] = None  # Some configs refuse to have None assigned.
+        table = model.get_input_embeddings()
+        is_tied = table.weight is model.get_output_embeddings().weight
         _use_kernel_linears(model, kernels)
         if kernels.device.type == "cpu":
             from genq_engine.models.invariance import make_batch_invariant  # It imports numba, which is slow.
 
+            if is_tied:
+                _look_up_in_head(table, model.get_output_embeddings(), kernels)
             few = torch.arange(8)
             make_batch_invariant(model, kernels, partial(forward, model, few, few, few, skip_attention))
 
@@ -97,3 +101,21 @@ def _use_kernel_linears(model: nn.Module, kernels: Kernels) -> None:
             linear.forward = kernels.linear(weight, linear.bias)
             # An empty weight frees the old copy. Model code can still read its dtype, and any other use fails loudly.
             linear.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
+
+
+def _look_up_in_head(table: nn.Module, head: nn.Module, kernels: Kernels) -> None:
+    """A CPU packs its own copy of a tied head's weight. Reading embeddings from that copy frees the original."""
+    if not isinstance(table, nn.Embedding) or type(head) is not nn.Linear:
+        return
+    look_up = kernels.embedding(table.weight, tied_head=head.forward)
+
+    class HeadEmbedding(nn.Embedding):
+        def forward(self, token_ids: Tensor) -> Tensor:
+            rows: Tensor = look_up(token_ids.flatten().contiguous()).unflatten(0, token_ids.shape)
+            return rows.to(self.weight.dtype)
+
+    # A subclass, such as Gemma's, scales what `super().forward` returns. So the lookup goes just beneath it.
+    own_class = type(table)
+    bases = (HeadEmbedding,) if own_class is nn.Embedding else (own_class, HeadEmbedding)
+    table.__class__ = type(own_class.__name__, bases, {})
+    table.weight = nn.Parameter(table.weight.new_empty(0), requires_grad=False)

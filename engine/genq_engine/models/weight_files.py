@@ -40,7 +40,7 @@ def open_weights(paths: list[Path], memory_mapped: bool) -> Iterator[dict[str, A
     A mapped tensor keeps its whole file mapped, and changes if the file does. Any other has memory of its own.
     """
     with ExitStack() as open_files:
-        weights = {}
+        weights: dict[str, Any] = {}
         for path in paths:
             file = open_files.enter_context(safe_open(path, "pt", backend="mmap" if memory_mapped else "pread"))
             names = file.keys()

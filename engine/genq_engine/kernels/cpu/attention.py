@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from genq_engine.kernels.batch import AttentionLayer, Batch, LayerCache
-from genq_engine.kernels.cpu.cache import round_up
+from genq_engine.kernels.cpu.cache import page_index, round_up
 from genq_engine.kernels.cpu.compiler import inlined, routine
 from genq_engine.kernels.cpu.inner_loop import Layout
 from genq_engine.kernels.cpu.launch import row_kernel
@@ -62,7 +62,7 @@ def attend(query: Tensor, layer: AttentionLayer, cache: LayerCache, layout: Layo
         _Split(layer.heads, layer.kv_heads), len(query),
         out.data_ptr(), query.data_ptr(), LIKE[query.dtype], layer.heads, layer.kv_heads, layer.head_dim,
         compiled_tiles(layout, scattered=True).address, LIKE[layout.left_dtype],
-        cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[layout.dtype], cache.keys.shape[1], layout.panel_width,
+        cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[layout.dtype], cache.keys.shape[2], layout.panel_width,
         batch.positions.data_ptr(), batch.token_spans.data_ptr(),
         batch.block_tables.data_ptr(), batch.block_tables.shape[1],
         float(layer.scale), layer.window or _NO_WINDOW, float(layer.softcap),
@@ -76,7 +76,7 @@ def _attend(
     task: int, tokens: int, task_tokens: int,
     out: int, query: int, like: Like, heads: int, kv_heads: int, head_dim: int,
     tiles: int, left_like: Like,
-    keys: int, values: int, cache_like: Like, blocks: int, block_size: int,
+    keys: int, values: int, cache_like: Like, group_blocks: int, block_size: int,
     positions: int, token_spans: int,
     block_tables: int, table_width: int,
     scale: float, window: int, softcap: float, sinks: int,
@@ -89,9 +89,8 @@ def _attend(
     position_of = pointer(positions, INT64) + token
     span_of = pointer(token_spans, INT64) + token
     width = round_up(head_dim, block_size)
-    key_page_size = padded_depth(pointer(keys, cache_like), head_dim) * block_size
-    head_keys = pointer(keys, cache_like) + kv_head * blocks * key_page_size
-    head_values = pointer(values, cache_like) + kv_head * blocks * width * block_size
+    key_pages, value_pages = pointer(keys, cache_like), pointer(values, cache_like)
+    pages = pointer(address_of(scratch(2 * _STRETCH // block_size)), INT64)  # Those of one stretch.
 
     # The left-hand matrices of the two products have the type that the inner loop takes.
     queries = pointer(address_of(scratch(rows * head_dim)), left_like)
@@ -128,16 +127,18 @@ def _attend(
             count = min(stretch + _STRETCH, high + 1) - start
             if count <= 0:
                 continue
-            pages = tables + (span_of[top // group] * table_width + start // block_size)
+            blocks = tables + (span_of[top // group] * table_width + start // block_size)
+            for i in range(-(-count // block_size)):
+                pages[i] = page_index(blocks[i], kv_head, kv_heads, group_blocks)
             tile_queries = queries + top * head_dim
-            _score(tiles, end - top, scores, zeros, tile_queries, head_keys, pages, count, head_dim, block_size)
+            _score(tiles, end - top, scores, zeros, tile_queries, key_pages, pages, count, head_dim, block_size)
             for row in range(top, end):
                 visible = position_of[row // group] + 1 - start
                 row_scores = scores + (row - top) * _STRETCH
                 _cap_and_mask(row_scores, count, visible - window, visible, np.float32(softcap))
                 row_weights = weights + (row - top) * _STRETCH
                 _softmax(row_weights, row_scores, count, best + row, mass + row, sums + row * width, width)
-            _add_values(tiles, end - top, sums + top * width, weights, head_values, pages, count, width, block_size)
+            _add_values(tiles, end - top, sums + top * width, weights, value_pages, pages, count, width, block_size)
 
     for row in range(rows):
         head = kv_head * group + row % group
