@@ -164,6 +164,13 @@ def test_rope_with_the_cache_write(target, dtype, normed):
     assert_close(run(CpuKernels(dtype, target)), run(Kernels(CPU, dtype)))
 
 
+def test_a_cache_takes_memory_in_proportion_to_its_blocks(target):
+    """The engine measures one block, and from that works out how many it can afford."""
+    kernels, layer = CpuKernels(BF16, target), AttentionLayer(4, 2, 8, 0.3)
+    sizes = {blocks: sum(part.nbytes for part in kernels.new_cache(layer, blocks)) for blocks in (1, 5, 33)}
+    assert sizes == {blocks: blocks * sizes[1] for blocks in sizes}
+
+
 @pytest.mark.parametrize("layer", [*LAYERS.values(), AttentionLayer(2, 2, 8, 0.3, window=300)], ids=[*LAYERS, "wide"])
 def test_jobs_that_share_a_prefix_attend_exactly_as_they_would_alone(target, layer):
     kernels = CpuKernels(BF16, target)

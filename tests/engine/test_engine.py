@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from genq_engine import Progress
 from genq_engine.executor import hardware
 from genq_protocol import JobFailed, ModelError, Request, Sampling
 from tests.support.engines import Gate, add, audit, drain, generate, greedy, load, poisoned, random_ids
@@ -113,6 +114,12 @@ def test_a_job_fills_the_room_and_a_prompt_that_leaves_none_is_refused(tiny, lim
         assert (len(outcome.token_ids), outcome.ending) == (64 - length, "length")
     with pytest.raises(JobFailed, match=f"64 tokens.*{name} holds 64"):
         engine.prepare("job", Request(prompt=random_ids(64)))
+
+
+@pytest.mark.parametrize("token_id", [-1, 10**9])
+def test_a_damaged_log_cannot_make_the_kernels_read_outside_the_embeddings(engine, token_id):
+    with pytest.raises(JobFailed, match="outside the vocabulary"):
+        engine.prepare("job", Request(prompt="a"), Progress([97, token_id]))
 
 
 def test_the_cache_is_sized_within_a_containers_memory(tiny, tmp_path, monkeypatch):

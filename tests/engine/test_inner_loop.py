@@ -1,6 +1,7 @@
 """The machine code of the inner loop, compiled for CPUs that this machine need not have."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from llvmlite import binding as llvm
 from genq_engine.kernels.cpu import CpuKernels
 from genq_engine.kernels.cpu.inner_loop import Layout
 from genq_engine.kernels.cpu.targets import HOST, TARGETS, Processor
-from genq_engine.kernels.cpu.tiles import optimised, tile_shapes, widest_panel
+from genq_engine.kernels.cpu.tiles import compiled_tiles, optimised, tile_shapes, widest_panel
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 FMA_256, FMA_512, FMA_ARM = r"vfmadd\d+ps\s.*%ymm", r"vfmadd\d+ps\s.*%zmm", r"fmla\s"
@@ -57,6 +58,13 @@ def test_each_tile_has_one_intended_instruction_for_each_product_and_never_spill
 def test_a_full_tile_fills_three_quarters_of_the_registers():
     for target in TARGETS.values():
         assert 6 * widest_panel(target) // target.lanes == target.registers * 3 // 4
+
+
+def test_threads_that_ask_for_new_tiles_at_once_get_the_same_machine_code():
+    used_nowhere_else = Layout(TARGETS["avx2"], torch.float32, panel_width=8)
+    with ThreadPoolExecutor(4) as threads:
+        compiled = list(threads.map(compiled_tiles, [used_nowhere_else] * 4, [False] * 4))
+    assert len({tiles.address for tiles in compiled}) == 1
 
 
 @pytest.mark.skipif(not HOST.target.bfloat16_dot, reason="this CPU's kernels use no bfloat16 dot product")

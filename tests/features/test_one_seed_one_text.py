@@ -103,7 +103,7 @@ def test_with_speculation(start, alone):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_when_preempted(start, alone, overlap):
-    engine = start(kv_cache_tokens=576, overlap=overlap)
+    engine = start(kv_cache_tokens=640, overlap=overlap)
     assert_all_same(together(engine), alone)
     assert engine.scheduler.preemptions
 

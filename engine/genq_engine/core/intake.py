@@ -111,6 +111,9 @@ class Intake:
 
     def _restore_progress(self, job: Job, progress: Progress) -> None:
         """Bring the job to where its last execution stopped. A new job has empty progress."""
+        vocab_size = self._checkpoint.vocabulary.size
+        if not all(0 <= token_id < vocab_size for token_id in progress.token_ids):  # The kernels check no bounds.
+            raise JobFailed("internal_error", "The job's log is damaged: it has a token id outside the vocabulary.")
         scored = progress.prompt_logprobs
         if scored and not progress.token_ids and progress.prompt_tokens not in (None, job.prompt_tokens):
             raise JobFailed(

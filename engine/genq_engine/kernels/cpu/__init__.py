@@ -66,11 +66,11 @@ class CpuKernels(CpuSamplingKernels):
         cache: LayerCache,
         batch: Batch,
     ) -> Tensor:
-        return paged.rotate_and_store(qkv.contiguous(), layer.heads, layer.head_dim, rope, qk_norms, cache, batch)
+        return paged.rotate_and_store(qkv.contiguous(), layer.heads, layer, rope, qk_norms, cache, batch)
 
     def store(self, key: Tensor, value: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> None:
         key_value = torch.cat([key, value], dim=1).contiguous()
-        paged.rotate_and_store(key_value, 0, layer.head_dim, rope=None, qk_norms=None, cache=cache, batch=batch)
+        paged.rotate_and_store(key_value, 0, layer, rope=None, qk_norms=None, cache=cache, batch=batch)
 
     def attend(self, query: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch) -> Tensor:
         return attention.attend(query.contiguous(), layer, cache, self._cache_layout, batch)

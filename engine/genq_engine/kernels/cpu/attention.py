@@ -58,11 +58,12 @@ class _Split:
 
 def attend(query: Tensor, layer: AttentionLayer, cache: LayerCache, layout: Layout, batch: Batch) -> Tensor:
     out = empty(query.shape, query.dtype)
+    cache_blocks = len(cache.keys) // layer.kv_heads
     _attend(
         _Split(layer.heads, layer.kv_heads), len(query),
         out.data_ptr(), query.data_ptr(), LIKE[query.dtype], layer.heads, layer.kv_heads, layer.head_dim,
         compiled_tiles(layout, scattered=True).address, LIKE[layout.left_dtype],
-        cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[layout.dtype], cache.keys.shape[2], layout.panel_width,
+        cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[layout.dtype], cache_blocks, layout.panel_width,
         batch.positions.data_ptr(), batch.token_spans.data_ptr(),
         batch.block_tables.data_ptr(), batch.block_tables.shape[1],
         float(layer.scale), layer.window or _NO_WINDOW, float(layer.softcap),
@@ -76,7 +77,7 @@ def _attend(
     task: int, tokens: int, task_tokens: int,
     out: int, query: int, like: Like, heads: int, kv_heads: int, head_dim: int,
     tiles: int, left_like: Like,
-    keys: int, values: int, cache_like: Like, group_blocks: int, block_size: int,
+    keys: int, values: int, cache_like: Like, cache_blocks: int, block_size: int,
     positions: int, token_spans: int,
     block_tables: int, table_width: int,
     scale: float, window: int, softcap: float, sinks: int,
@@ -129,7 +130,7 @@ def _attend(
                 continue
             blocks = tables + (span_of[top // group] * table_width + start // block_size)
             for i in range(-(-count // block_size)):
-                pages[i] = page_index(blocks[i], kv_head, kv_heads, group_blocks)
+                pages[i] = page_index(blocks[i], kv_head, kv_heads, cache_blocks)
             tile_queries = queries + top * head_dim
             _score(tiles, end - top, scores, zeros, tile_queries, key_pages, pages, count, head_dim, block_size)
             for row in range(top, end):

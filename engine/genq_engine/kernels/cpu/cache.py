@@ -4,8 +4,8 @@ A page is one head of one block. It is stored as a right-hand matrix of `inner_l
 block is long. A page of keys is one panel, with a row for each dimension and a column for each token. A page of values
 has a row for each token and a column for each dimension, and so may need several panels.
 
-Pages are stored as [groups, kv_heads, blocks of a group]. Within a group, one head's pages are next to each other, which
-is the order in which attention reads them. And a cache that is nearly empty touches only its first few huge pages.
+Blocks are stored in groups, of which the last may be smaller. Within a group, one head's pages are next to each other,
+which is the order in which attention reads them. And a nearly empty cache touches only its first few huge pages.
 """
 
 import numpy as np
@@ -27,26 +27,25 @@ def new_cache(layer: AttentionLayer, blocks: int, layout: Layout) -> LayerCache:
     block_size = layout.panel_width
     key_rows = -(-layer.head_dim // layout.packing) * layout.packing
     value_panels = -(-layer.head_dim // block_size)
-    group_blocks = min(_GROUP_BLOCKS, 1 << (blocks - 1).bit_length())
-    pages = (-(-blocks // group_blocks), layer.kv_heads, group_blocks)
+    pages = blocks * layer.kv_heads
     return LayerCache(
-        large_empty((*pages, key_rows, block_size), layout.dtype),
-        large_empty((*pages, value_panels, block_size, block_size), layout.dtype),
+        large_empty((pages, key_rows, block_size), layout.dtype),
+        large_empty((pages, value_panels, block_size, block_size), layout.dtype),
     )
 
 
 def rotate_and_store(
     qkv: Tensor,
     heads: int,
-    head_dim: int,
+    layer: AttentionLayer,
     rope: Tensor | None,
     qk_norms: tuple[Norm, Norm] | None,
     cache: LayerCache,
     batch: Batch,
 ) -> Tensor:
     """Each row of `qkv` is `heads` queries, then the keys, then the values."""
-    tokens = qkv.shape[0]
-    _, kv_heads, group_blocks, _, block_size = cache.keys.shape
+    tokens, kv_heads, head_dim = len(qkv), layer.kv_heads, layer.head_dim
+    pages, _, block_size = cache.keys.shape
     query = empty((tokens, heads, head_dim), qkv.dtype)
     norms = (0, 0, 0.0)
     if qk_norms:
@@ -54,16 +53,18 @@ def rotate_and_store(
     _rotate_and_store(
         each_row, tokens,
         query.data_ptr(), qkv.data_ptr(), LIKE[qkv.dtype], heads, kv_heads, head_dim,
-        cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[cache.keys.dtype], group_blocks, block_size,
+        cache.keys.data_ptr(), cache.values.data_ptr(), LIKE[cache.keys.dtype], pages // kv_heads, block_size,
         batch.slots.data_ptr(), batch.rope_positions.data_ptr(), 0 if rope is None else rope.data_ptr(), *norms,
     )  # fmt: skip
     return query
 
 
 @inlined
-def page_index(block: int, kv_head: int, kv_heads: int, group_blocks: int) -> int:
-    within_group = block & (group_blocks - 1)
-    return (block - within_group) * kv_heads + kv_head * group_blocks + within_group
+def page_index(block: int, kv_head: int, kv_heads: int, cache_blocks: int) -> int:
+    within_group = block & (_GROUP_BLOCKS - 1)
+    group_start = block - within_group
+    group_size = min(_GROUP_BLOCKS, cache_blocks - group_start)
+    return group_start * kv_heads + kv_head * group_size + within_group
 
 
 @inlined
@@ -75,7 +76,7 @@ def round_up(size: int, multiple: int) -> int:
 def _rotate_and_store(
     token: int,
     query: int, qkv: int, like: Like, heads: int, kv_heads: int, head_dim: int,
-    keys: int, values: int, cache_like: Like, group_blocks: int, block_size: int,
+    keys: int, values: int, cache_like: Like, cache_blocks: int, block_size: int,
     slots: int, rope_positions: int, rope: int, q_norm: int, k_norm: int, epsilon: float,
 ) -> None:  # fmt: skip
     block, offset = divmod(pointer(slots, INT64)[token], block_size)
@@ -91,7 +92,7 @@ def _rotate_and_store(
         for i in range(head_dim):
             head[i] = read(source + (index * head_dim + i))
         if index >= heads + kv_heads:
-            page = page_index(block, index - heads - kv_heads, kv_heads, group_blocks)
+            page = page_index(block, index - heads - kv_heads, kv_heads, cache_blocks)
             _store_value(pointer(values, cache_like) + page * width * block_size, offset, head, width, block_size)
             continue
         if q_norm:
@@ -103,7 +104,7 @@ def _rotate_and_store(
             for i in range(head_dim):
                 write(target + i, head[i])
         else:
-            page = page_index(block, index - heads, kv_heads, group_blocks)
+            page = page_index(block, index - heads, kv_heads, cache_blocks)
             _store_key(pointer(keys, cache_like) + page * key_page_size, offset, head, head_dim, block_size)
 
 

@@ -1,5 +1,6 @@
 """Compiles the inner loop for each shape of tile that fits the registers, and lets kernels call the result."""
 
+import threading
 from functools import cache
 from typing import Any
 
@@ -78,7 +79,14 @@ class Tiles:
         return int(self._table[min(rows, TILE_ROWS), 0])
 
 
-compiled_tiles = cache(Tiles)
+_cached_tiles = cache(Tiles)
+_compiling = threading.Lock()
+
+
+def compiled_tiles(layout: Layout, scattered: bool) -> Tiles:
+    """Kernels keep only the address. If two threads compiled the same tiles, one copy would be freed while in use."""
+    with _compiling:
+        return _cached_tiles(layout, scattered)
 
 
 def _name(shape: TileShape) -> str:
