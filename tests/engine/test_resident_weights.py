@@ -57,9 +57,12 @@ def test_the_weights_are_resident_once(tmp_path, family, dtype):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_tied_embeddings_are_resident_once(tmp_path, family):
     load(save(tmp_path / "tiny", family))
-    model = save(tmp_path / "large", family, hidden_size=256, vocab_size=100_000, tie_word_embeddings=True)
-    at_rest, _ = growth_from_loading(model, "float32")
-    assert at_rest < 1.25 * Path(model, "model.safetensors").stat().st_size
+    at_rest = {}
+    for tied in (True, False):
+        model = save(tmp_path / str(tied), family, hidden_size=512, vocab_size=30_000, tie_word_embeddings=tied)
+        at_rest[tied], _ = growth_from_loading(model, "float32")
+    table_bytes = 512 * 30_000 * 4
+    assert at_rest[False] - at_rest[True] > 0.6 * table_bytes
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
