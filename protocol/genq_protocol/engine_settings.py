@@ -31,7 +31,7 @@ class EngineSettings(Input):
     kv_cache_tokens: int | None = Field(
         default=None, gt=0, description="The KV cache's size. Default: from free memory."
     )
-    speculation: bool = Field(default=True, description="Guess ahead where a job repeats its text.")
+    speculation: bool = Field(default=True, description="Guess ahead, from a job's own text or with a draft model.")
     draft_model: str | None = Field(
         default=None, min_length=1, description="A small model with the same tokenizer, to guess ahead for this one."
     )
@@ -43,5 +43,5 @@ class EngineSettings(Input):
     @model_validator(mode="after")
     def _check_draft_model_can_be_used(self) -> Self:
         if self.draft_model and not self.speculation:
-            raise ValueError("a draft model needs speculation, which is turned off. Leave out one of the two settings")
+            raise ValueError("a draft model needs speculation, so leave out --draft-model or --no-speculation")
         return self
