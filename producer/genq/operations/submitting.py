@@ -132,7 +132,7 @@ class Submitter:
         self._warned_of |= models
         served = sorted({worker.model for worker in await list_workers(self._store)})
         others = f"Workers serve {', '.join(map(repr, served))}." if served else "No worker is running."
-        for model in sorted(models):
+        for model in sorted(models.difference(served)):  # A worker may have started since the submit.
             message = f"No worker serves the model {model!r}, so its jobs wait until one does. {others}"
             # The caller's line may be on another thread's stack, so none is named.
             warnings.warn_explicit(message, NoWorkerWarning, "genq", 0)
