@@ -85,7 +85,12 @@ class BatchFileTarget(_Interface):
         window = ["--window", "1"] if workload.at_once == 1 else []
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "out.jsonl")
-            _command("batch", "-", "-o", str(output), *window, *self.flags, given=rows)
+            try:
+                _command("batch", "-", "-o", str(output), *window, *self.flags, given=rows)
+            except BenchmarkError:
+                # A workload fixes each answer's length, so a constrained answer is cut off, and its row is an error.
+                if _error_codes(output) != {"incomplete"}:
+                    raise
             return [_counted(json.loads(line)["usage"]) for line in output.read_text().splitlines()]
 
 
@@ -141,3 +146,8 @@ def _command(*arguments: str, given: str) -> str:
 
 def _counted(usage: dict[str, int]) -> TokenCounts:
     return TokenCounts(usage["prompt_tokens"], usage["completion_tokens"])
+
+
+def _error_codes(output: Path) -> set[str]:
+    rows = map(json.loads, output.read_text().splitlines()) if output.exists() else []
+    return {row["error"]["code"] for row in rows if row.get("error")}

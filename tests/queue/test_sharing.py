@@ -1,6 +1,7 @@
 """Calls that are made at the same moment share a run of their script, and each still gets its own answer."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -28,8 +29,10 @@ def replies(client, monkeypatch):
     replies, run_script = [], Connection.run_script
 
     async def recording(*arguments):
-        replies.append(await run_script(*arguments))
-        return replies[-1]
+        reply = await run_script(*arguments)
+        if threading.current_thread() is threading.main_thread():  # Another test's worker may be on another thread.
+            replies.append(reply)
+        return reply
 
     monkeypatch.setattr(Connection, "run_script", recording)
     return replies
