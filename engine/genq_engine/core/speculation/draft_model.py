@@ -79,7 +79,7 @@ class DraftModel:
             inputs = [self._next_input(draft) for draft in growing]
             predictions = self.executor.predict(inputs)
             self._mark_written(inputs)
-            seconds_to_verify = self.costs.target.of_adding(len(growing), step_tokens) / len(growing)
+            seconds_to_verify = self._seconds_to_verify(growing, step_tokens)
             for draft, prediction in zip(growing, predictions, strict=True):
                 if prediction is None:
                     self._give_up(draft)
@@ -116,7 +116,7 @@ class DraftModel:
         drafts = [draft for draft in drafts if draft.room and draft.job.running]
         if not drafts:
             return []
-        seconds_to_verify = self.costs.target.of_adding(len(drafts), step_tokens) / len(drafts)
+        seconds_to_verify = self._seconds_to_verify(drafts, step_tokens)
         seconds_saved = {
             draft: _chance_of_all(draft) * self._odds.of_model(draft.job) / draft.speed - seconds_to_verify
             for draft in drafts
@@ -125,6 +125,10 @@ class DraftModel:
         if gaining and sum(seconds_saved[draft] for draft in gaining) > self.costs.draft.of(len(gaining)):
             return gaining
         return []
+
+    def _seconds_to_verify(self, drafts: list[Draft], step_tokens: int) -> float:
+        """Each draft's share of the time that one more token in all of them adds to the step."""
+        return self.costs.target.of_adding(len(drafts), step_tokens) / len(drafts)
 
     def _catch_up(self, drafts: list[Draft]) -> list[Draft]:
         """Compute up to a chunk of the tokens that the draft model has not seen. Returns the drafts that can begin."""

@@ -12,6 +12,7 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
+from genq_engine.kernels.cpu.simd import broadcast
 from genq_engine.kernels.cpu.targets import Dot, Target
 
 _I8, _I16, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -219,9 +220,7 @@ class TileWriter:
         return self._builder.load(self._builder.bitcast(address, kind.as_pointer()), align=2)
 
     def _splat(self, value: Any) -> Any:
-        empty = ir.Constant(ir.VectorType(value.type, self._floats.count), ir.Undefined)
-        first = self._builder.insert_element(empty, value, _I32(0))
-        return self._builder.shuffle_vector(first, first, self._every_word(0))
+        return broadcast(self._builder, value, self._floats.count)
 
     def _every_word(self, value: int) -> Any:
         return ir.Constant(self._words, [value] * self._words.count)

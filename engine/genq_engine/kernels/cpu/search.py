@@ -7,11 +7,11 @@ from llvmlite import ir
 
 from genq_engine.kernels.cpu.compiler import inlined, routine
 from genq_engine.kernels.cpu.outlining import never_inline
-from genq_engine.kernels.cpu.simd import Pointer, instruction, types
+from genq_engine.kernels.cpu.simd import Pointer, broadcast, instruction, types
 
 BLOCK = 64  # A block's results are the bits of one int64, with the lowest bit for its first value.
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_I64 = ir.IntType(64)
 _FLOATS = ir.VectorType(ir.FloatType(), BLOCK)
 
 
@@ -19,21 +19,16 @@ def _load(builder: Any, values: Any) -> Any:
     return builder.load(builder.bitcast(values, _FLOATS.as_pointer()), align=4)
 
 
-def _repeat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), value, _I32(0))
-    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_I32, BLOCK), None))
-
-
 @instruction(types.int64)
 def _block_above(builder: Any, values: Any, floor: Any) -> Any:
-    return builder.bitcast(builder.fcmp_unordered(">", _load(builder, values), _repeat(builder, floor)), _I64)
+    return builder.bitcast(builder.fcmp_unordered(">", _load(builder, values), broadcast(builder, floor, BLOCK)), _I64)
 
 
 @instruction(types.int64)
 def _block_within(builder: Any, values: Any, low: Any, high: Any) -> Any:
     block = _load(builder, values)
-    reaches_low = builder.fcmp_ordered(">=", block, _repeat(builder, low))
-    stays_under_high = builder.fcmp_ordered("<=", block, _repeat(builder, high))
+    reaches_low = builder.fcmp_ordered(">=", block, broadcast(builder, low, BLOCK))
+    stays_under_high = builder.fcmp_ordered("<=", block, broadcast(builder, high, BLOCK))
     return builder.bitcast(builder.and_(reaches_low, stays_under_high), _I64)
 
 

@@ -153,10 +153,15 @@ def store(builder: Any, target: Any, vector: Any) -> None:
     builder.store(elements, builder.bitcast(target, elements.type.as_pointer()), align=2)
 
 
+def broadcast(builder: Any, value: Any, count: int) -> Any:
+    """Emit a vector of `count` copies of a value."""
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, count), ir.Undefined), value, _I32(0))
+    return builder.shuffle_vector(first, first, _lanes([0] * count))
+
+
 @instruction(_vector)
 def splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), value, _I32(0))
-    return builder.shuffle_vector(first, first, _lanes([0] * LANES))
+    return broadcast(builder, value, LANES)
 
 
 @instruction(_vector)
